@@ -5,6 +5,8 @@ import pandas as pd
 from harness.analysis.plan import Plan
 from harness.analysis.tables import Table, bounds, number
 
+CLOSE = 0.1
+
 
 def advice(plan: Plan, summary: pd.DataFrame) -> list[str]:
     """The first sentence is the headline. Whether a tree pays is judged on all the prompts."""
@@ -37,6 +39,11 @@ def caveats(plan: Plan) -> list[str]:
     lines = [f"Trees were chosen on {chosen}, with {len(stored.held_out)} held out."]
     if stored.own_costs:
         lines.append("Predictions use the costs that you supplied, and measurements this device.")
+    elif len(errors := (plan.candidates["predicted"] / plan.candidates["measured"] - 1).dropna()):
+        lines.append(
+            f"{(errors.abs() <= CLOSE).sum()} of {_count(len(errors), 'prediction')} came within {CLOSE:.0%} "
+            f"of the measured speed-up. The furthest was off by {max(errors, key=abs):+.0%}."
+        )
     if estimated := list(plan.candidates["drafter"][~plan.candidates["exact"]].unique()):
         lines.append(
             f"Acceptance is estimated for {', '.join(estimated)}: a replay is exact only in float32, "

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from harness.engine.cache import KVCache
 from harness.engine.clock import PhaseClock
 from harness.engine.drafter import Drafter
 from harness.engine.graphs import Capture, CudaCapture, GraphedRound
@@ -37,7 +38,8 @@ class Engine:
     """Without a drafter it is the baseline. `max_length` bounds every prompt plus its output.
 
     On CUDA the round is captured as graphs, unless `graphs` is false or `profile` asks for phase times.
-    `graphs` may also be another way of capturing.
+    `graphs` may also be another way of capturing. `shared` is a cache that engines take turns on, to time
+    rounds of a full batch: they capture no smaller one.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Engine:
         max_length: int = 2048,
         profile: bool = False,
         graphs: bool | Capture = True,
+        shared: KVCache | None = None,
     ) -> None:
         self.target, self.batch_size = target, batch_size
         self.drafter = drafter or NoDrafter(target)
@@ -69,7 +72,10 @@ class Engine:
         verifier = Verifier(target.backend, self.sampling, self.rule)
         clock = PhaseClock(target.device, profile)
         with torch.inference_mode():
-            self.round = Round(target, self.drafter, self.shape, verifier, clock, batch_size, self.max_length)
+            self.round = Round(
+                target, self.drafter, self.shape, verifier, clock, batch_size, self.max_length, shared
+            )
+        self._smallest_batch = batch_size if shared else 1
         self.graphs = "off"
         self._graphed: GraphedRound | None = None
         if callable(graphs):
@@ -132,7 +138,11 @@ class Engine:
         for scope in ("round", "target") if self.drafter.capturable else ("target",):
             try:
                 self._graphed = GraphedRound(
-                    self.round, self.max_length, capture or CudaCapture(), scope == "round"
+                    self.round,
+                    self.max_length,
+                    capture or CudaCapture(),
+                    scope == "round",
+                    self._smallest_batch,
                 )
             except RuntimeError as error:
                 note = f"Capturing the {scope} as a CUDA graph failed, so it runs eagerly: {error}"

@@ -76,9 +76,11 @@ class GraphedRound:
     Capturing runs the round, so every bucket is captured here, before any slot holds a request.
     """
 
-    def __init__(self, round_: Round, max_length: int, capture: Capture, whole: bool) -> None:
+    def __init__(
+        self, round_: Round, max_length: int, capture: Capture, whole: bool, smallest_batch: int = 1
+    ) -> None:
         self._round, self._slots = round_, len(round_.lengths)
-        self._sizes = _buckets(1, self._slots)
+        self._sizes = _buckets(smallest_batch, self._slots)
         self._bounds = _buckets(SHORTEST_BUCKET, max_length)
         judge = None if whole else _graphed_judge(round_, capture)
         self._run: Callable[[int, Tensor], Tensor] = lambda bound, slots: round_.run(slots, bound, judge)

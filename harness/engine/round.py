@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.engine.attention import chain_layout
+from harness.engine.cache import KVCache
 from harness.engine.clock import PhaseClock
 from harness.engine.drafter import Commit, Drafter
 from harness.engine.model import Model
@@ -65,11 +66,12 @@ class Round:
         clock: PhaseClock,
         slots: int,
         max_length: int,
+        cache: KVCache | None = None,
     ) -> None:
         self.target, self.drafter, self.shape = target, drafter, shape
         self.verify, self.clock = verifier, clock
-        self.cache = target.new_cache(slots, max_length + shape.nodes + 1)
-        drafter.allocate(slots, max_length + shape.depth * (shape.width + 1) + 2)
+        self.cache = cache or target.new_cache(slots, max_length + shape.nodes + 1)
+        drafter.allocate(slots, drafter_capacity(shape, max_length))
         self.lengths, self.roots, self.keys, self.live = (
             torch.zeros(slots, dtype=torch.long, device=target.device) for _ in range(4)
         )
@@ -156,6 +158,11 @@ class Round:
     def release(self, slot: int) -> None:
         """Pin a free slot at its first token, where it can pad a captured batch without ever growing."""
         self.lengths[slot], self.live[slot] = 1, 0
+
+
+def drafter_capacity(shape: Shape, max_length: int) -> int:
+    """The tokens and tree entries that a drafter must hold for each request."""
+    return max_length + shape.depth * (shape.width + 1) + 2
 
 
 def _checked(drafter: Drafter, tree: Tree, draft: Draft) -> Draft:

@@ -16,12 +16,13 @@ from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
 from harness.experiment.memory import fits, is_out_of_memory, release_memory
 from harness.plan.config import Command
-from harness.plan.costs import VERIFY, Cost, Costs, read_costs, write_costs
+from harness.plan.costs import Cost, Costs, read_costs, write_costs
 from harness.plan.ranks import RankedTurn, contexts, read_ranks, write_ranks
 from harness.plan.record import Transcript, record
 from harness.plan.replay import Replay
+from harness.plan.rig import Rig, Setting, Subject
 from harness.plan.search import search
-from harness.plan.timing import Setting, Timer
+from harness.plan.timing import Reach, drafter_points, measure, on_scale_of
 
 MOST_SLOTS, MOST_CACHED = 16, 16_384  # requests and tokens that recording keeps in a cache at once
 
@@ -86,38 +87,36 @@ class Survey:
         text = [token for turn in recording.turns for token in turn.output_ids]
         short, long = np.percentile(lengths, [10, 90])
         spread = sorted({int(min(short, lengths.mean())), int(max(long, lengths.mean()))})
+        subject = Subject(parts.target, drafter, parts.job.cell, parts.sampling, text)
+        reaches = {}
         for size in self.command.batch_sizes:
             least = max([1, *(shape.nodes for shape in named if size in self.command.run_sizes)])
-            settings = [Setting(parts.target, parts.job.cell, parts.sampling, text, size, c) for c in spread]
-            try:
-                if not fits(parts.target.cache_bytes(3 * size, spread[-1]), parts.target.device):
-                    raise MemoryError
-                # A lone request's tree may shrink so much that a large one pays after all.
-                limit = math.inf if recording.trimmed and size == 1 else ceiling
-                self._time(step, drafter, settings, depth, limit, least)
-            except Exception as error:
-                if not is_out_of_memory(error):  # The plan notes each batch size that has no costs.
-                    raise
-            release_memory()
-        if self.costs:
+            # A lone request's tree may shrink so much that a large one pays after all.
+            limit = math.inf if recording.trimmed and size == 1 else ceiling
+            reaches[size] = Reach(limit, least, max(max_nodes, least))
+        if rows := _measure_what_fits(subject, step, depth, reaches, spread):
+            self.costs += on_scale_of(self.costs, rows)
             write_costs(self.costs_file, Costs(self.costs))
+        release_memory()
 
-    def _time(
-        self, name: str, drafter: Drafter, settings: Sequence[Setting], depth: int, ceiling: float, least: int
-    ) -> None:
-        timers = []
-        for setting in settings:
-            place = (VERIFY, setting.batch_size, setting.context)
-            timers.append(
-                Timer(setting, [r for r in self.costs if (r.step, r.batch_size, r.context) == place])
-            )
-        max_nodes = max(self.command.options.max_nodes, least)
-        nodes = timers[0].reach(ceiling, max_nodes, least)
-        depth = min(depth, nodes)
-        for timer in timers:
-            timer.reach(ceiling, nodes, nodes)
-            timer.time_drafter(name, drafter, depth, nodes)
-        self.costs += [row for timer in timers for row in timer.rows if row not in self.costs]
+
+def _measure_what_fits(
+    subject: Subject, step: str, depth: int, reaches: dict[int, Reach], lengths: Sequence[int]
+) -> list[Cost]:
+    """Give up the largest batch size until memory suffices. The plan notes each one that has no costs."""
+    target = subject.target
+    while reaches:
+        largest, nodes = Setting(max(reaches), max(lengths)), max(each.most for each in reaches.values())
+        growth = len(drafter_points(depth, nodes)) * (depth + 1)
+        try:
+            if fits(2 * target.cache_bytes(*largest), target.device):  # the target's and the drafter's
+                return measure(Rig(subject, largest, nodes, growth), step, depth, reaches, lengths)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        release_memory()
+        reaches = {size: reach for size, reach in reaches.items() if size < largest.batch_size}
+    return []
 
 
 def _decode(parts: Parts, slots: int) -> list[Transcript]:

@@ -1,149 +1,126 @@
-"""Measures costs on this device, with real rounds over caches that were never filled."""
+"""Measures costs on this device, with each point's rounds spread over the whole measurement.
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from statistics import median
+A machine's state moves a plain step and a tree's round unequally, so their ratio at one moment is not the
+ratio that a run will see.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median
 
 import numpy as np
-import torch
 from scipy.optimize import nnls
 
-from harness.config import Cell
-from harness.engine import Commit, Draft, Drafter, Engine, Frontier, Model, Ranking, Sampling, Shape, Tree
-from harness.engine.shapes import sparse
-from harness.plan.costs import VERIFY, Cost, Costs
-from harness.plan.record import commit_prompt
+from harness.plan.costs import VERIFY, Cost
+from harness.plan.rig import PLAIN, Point, Rig, Setting
 
-WARM_UPS, FEWEST, MOST = 1, 3, 15  # rounds for one time
-BUDGET_S = 0.6  # after which the fewest will do
+FEWEST, PASSES = 3, 24  # a point's fewest and most rounds
+BUDGET_MS = 700  # what they may take, if it is more than the fewest do
+STALL = 2  # a round that takes this many times the usual is left out
 TIMED_DEPTHS = (1, 2, 4, 8, 16)
 VERIFY_NODES = (1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63, 95, 127, 191)
 
-
-class _Free(Drafter):
-    """Proposes a star of any size at no cost, which leaves the rest of the round."""
-
-    capturable = True
-
-    def __init__(self, target: Model, tokens: Sequence[int]) -> None:
-        super().__init__(target)
-        self._tokens = torch.tensor(tokens, device=target.device)
-
-    def propose(self, tree: Tree) -> Draft:
-        index = torch.arange(tree.shape.nodes + 1, device=self._tokens.device)
-        tokens = self._tokens[(tree.lengths[:, None] + tree.slots[:, None] + index) % len(self._tokens)]
-        return Draft(tokens, (index.clamp(max=1) - 1).expand_as(tokens))
-
-
-class _Full(Drafter):
-    """A drafter with its absent nodes filled in, so that the target's part of the round is a known one."""
-
-    def __init__(self, drafter: Drafter) -> None:
-        super().__init__(drafter.target)
-        self._drafter = drafter
-        self.taps, self.samples, self.capturable = drafter.taps, drafter.samples, drafter.capturable
-
-    def allocate(self, slots: int, capacity: int) -> None:
-        self._drafter.allocate(slots, capacity)
-
-    def observe(self, commit: Commit) -> None:
-        self._drafter.observe(commit)
-
-    def rank(self, frontier: Frontier) -> Ranking:
-        return self._drafter.rank(frontier)
-
-    def propose(self, tree: Tree) -> Draft:
-        draft = tree.grow(self.rank)
-        return Draft(draft.tokens.clamp(min=0), draft.parents, draft.q, draft.entries, draft.sight)
+Times = dict[Point, list[float]]
 
 
 @dataclass(frozen=True)
-class Setting:
-    target: Model
-    cell: Cell
-    sampling: Sampling
-    text: Sequence[int]  # real tokens, for drafters and experts that look at them
-    batch_size: int
-    context: int
+class Reach:
+    """How far trees grow at a batch size: to `least` nodes, and on until a round costs `ceiling` steps."""
+
+    ceiling: float
+    least: int
+    most: int
 
 
-class Timer:
-    """Times each round between plain steps, and keeps their ratio, so that a machine's drift cancels."""
+def drafter_points(depth: int, nodes: int, shallower: Sequence[int] = TIMED_DEPTHS) -> list[Point]:
+    depth = min(depth, nodes)
+    depths = {depth, *(each for each in shallower if each < depth)}
+    # A single level is one call to the drafter, however many nodes it has.
+    return sorted({Point(d, size) for d in depths for size in (d, nodes if d > 1 else 1)})
 
-    def __init__(self, setting: Setting, known: Sequence[Cost]) -> None:
-        """`known` holds what was measured in this setting before."""
-        self._setting = setting
-        self._plain = self._rounds(None, None)
-        self.rows = list(known) or [self._cost(VERIFY, 0, 0, median(self._plain() for _ in range(MOST)))]
-        self._step_ms = self._verify_ms(0)
 
-    def reach(self, ceiling: float, max_nodes: int, least: int = 1) -> int:
-        """Time ever larger trees, up to the first that costs `ceiling` plain steps. Returns its size."""
-        for nodes in (*(size for size in VERIFY_NODES if size < max_nodes), max_nodes):
-            if not any(row.step == VERIFY and row.nodes >= nodes for row in self.rows):
-                drafter = _Free(self._setting.target, self._setting.text)
-                self.rows.append(self._cost(VERIFY, 0, nodes, self._time(drafter, sparse(1, nodes))))
-            if nodes >= least and self._verify_ms(nodes) > ceiling * self._step_ms:
-                break
-        return nodes
+def measure(
+    rig: Rig, step: str, depth: int, reaches: Mapping[int, Reach], contexts: Sequence[int]
+) -> list[Cost]:
+    """The costs of verifying and of one drafter, named `step`, at each batch size and context."""
+    points: dict[Setting, list[Point]] = {}
+    for size, reach in reaches.items():
+        free = _grow(rig, Setting(size, min(contexts)), reach)
+        every = [PLAIN, *free, *drafter_points(depth, free[-1].nodes)]
+        points |= {Setting(size, context): every for context in contexts}
+    rig.allocate(point for each in points.values() for point in each if point.depth)
+    return [row for setting, times in _sample(rig, points).items() for row in _rows(step, setting, times)]
 
-    def time_drafter(self, step: str, drafter: Drafter, depth: int, nodes: int) -> None:
-        """Drafting is whatever a real round takes beyond verifying as many nodes.
 
-        Such differences are noisy, and the search would pick whichever came out low. So they are fitted to
-        a cost for the round, for each level and for each node beside the chain, none below zero.
-        """
-        depths = sorted({depth, *(each for each in TIMED_DEPTHS if each < depth)})
-        # A single level is one call to the drafter, however many nodes it has.
-        points = sorted({(d, size) for d in depths for size in (d, nodes if d > 1 else 1)})
-        rounds = np.array([self._time(_Full(drafter), sparse(*point)) for point in points])
-        extra = rounds - [self._verify_ms(size) for _, size in points]
-        terms = np.array([(1, d, size - d) for d, size in points], float)
-        fitted = terms @ nnls(terms / rounds[:, None], extra / rounds)[0]
-        self.rows += [self._cost(step, *point, float(ms)) for point, ms in zip(points, fitted, strict=True)]
+def on_scale_of(known: Sequence[Cost], rows: Sequence[Cost]) -> list[Cost]:
+    """`rows` as if their plain steps took what the known ones did, so that all can be averaged."""
 
-    def _verify_ms(self, nodes: int) -> float:
-        return Costs(self.rows).verify(self._setting.batch_size, self._setting.context, nodes)
+    def plain(costs: Sequence[Cost]) -> dict[tuple[int, int], float]:
+        return {(row.batch_size, row.context): row.ms for row in costs if not row.nodes}
 
-    def _cost(self, step: str, depth: int, nodes: int, ms: float) -> Cost:
-        return Cost(step, self._setting.batch_size, self._setting.context, depth, nodes, round(ms, 4))
+    before, now = plain(known), plain(rows)
+    scales = {setting: before.get(setting, ms) / ms for setting, ms in now.items()}
+    return [replace(row, ms=round(row.ms * scales[row.batch_size, row.context], 4)) for row in rows]
 
-    def _time(self, drafter: Drafter, shape: Shape) -> float:
-        run, ratios, began = self._rounds(drafter, shape), list[float](), time.perf_counter()
-        while len(ratios) < FEWEST or (len(ratios) < MOST and time.perf_counter() - began < BUDGET_S):
-            ratios.append(run() / self._plain())
-        return median(ratios) * self._step_ms
 
-    @torch.inference_mode()
-    def _rounds(self, drafter: Drafter | None, shape: Shape | None) -> Callable[[], float]:
-        """A function that runs a round for a full batch, and returns its milliseconds."""
-        setting, target = self._setting, self._setting.target
-        growth = (WARM_UPS + MOST) * (shape.depth + 1) if shape else 0
-        context = max(1, min(setting.context, target.context_limit - growth - 1))
-        verify = setting.cell.verify if isinstance(drafter, _Full) else "match"
-        size, graphs = setting.batch_size, setting.cell.cuda_graphs
-        engine = Engine(
-            target, drafter, shape, setting.sampling, verify, size, context + growth + 1, False, graphs
-        )
-        # A capturable drafter cannot read its state, so its time does not depend on it. Others need a prompt.
-        stateful = drafter is not None and not drafter.capturable
-        for slot in range(size):
-            ids = [setting.text[(slot * context + i) % len(setting.text)] for i in range(context + 1)]
-            engine.round.lengths[slot], engine.round.roots[slot] = context, ids[-1]
-            engine.round.live[slot] = stateful
-            if drafter and stateful:
-                width = len(drafter.taps) * target.hidden_size
-                features = torch.zeros(context, width, dtype=target.dtype, device=target.device)
-                commit_prompt(drafter, slot, ids, features)
+def _grow(rig: Rig, setting: Setting, reach: Reach) -> list[Point]:
+    """Ever larger trees, up to the first that is over the ceiling at every try."""
+    points = []
+    for nodes in (*(size for size in VERIFY_NODES if size < reach.most), reach.most):
+        points.append(Point(0, nodes))
+        tries = (rig.visit(setting, [points[-1], PLAIN]) for _ in range(FEWEST))
+        if nodes >= reach.least and all(tree > reach.ceiling * plain for tree, plain in tries):
+            break
+    return points
 
-        @torch.inference_mode()
-        def run() -> float:
-            bound = int(engine.round.lengths.max())
-            began = time.perf_counter()
-            engine.advance(range(size), bound)
-            return 1000 * (time.perf_counter() - began)
 
-        for _ in range(WARM_UPS):
-            run()
-        return run
+def _sample(rig: Rig, points: Mapping[Setting, Sequence[Point]]) -> dict[Setting, Times]:
+    """Each pass visits every setting, and runs the points that are due there in a new order."""
+    chance = random.Random(0)
+    times = {
+        setting: {point: [ms] for point, ms in zip(each, rig.visit(setting, each), strict=True)}
+        for setting, each in points.items()
+    }
+    for done in range(PASSES):
+        for setting, own in times.items():
+            due = [point for point, so_far in own.items() if _is_due(so_far, done)]
+            chance.shuffle(due)
+            for point, ms in zip(due, rig.visit(setting, due), strict=True):
+                own[point].append(ms)
+    # Each point's first round was to warm up.
+    return {setting: {point: ms[1:] for point, ms in own.items()} for setting, own in times.items()}
+
+
+def _is_due(so_far: Sequence[float], passes_done: int) -> bool:
+    wanted = max(FEWEST, int(BUDGET_MS / min(so_far)))
+    return (len(so_far) - 1) * PASSES <= passes_done * wanted
+
+
+def _rows(step: str, setting: Setting, times: Times) -> Iterator[Cost]:
+    """Drafting is whatever a real round takes beyond verifying as many nodes.
+
+    Such differences are noisy, and the search would pick whichever came out low. So they are fitted to
+    a cost for the round, for each level and for each node beside the chain, none below zero.
+    """
+    means = {point: _mean(each) for point, each in times.items()}
+    verify = {point.nodes: ms for point, ms in means.items() if not point.depth}
+    yield from (Cost(VERIFY, *setting, 0, nodes, ms) for nodes, ms in verify.items())
+    drafted = [point for point in times if point.depth]
+    rounds = np.array([means[point] for point in drafted])
+    extra = rounds - np.interp([point.nodes for point in drafted], list(verify), list(verify.values()))
+    weights = np.sqrt([len(times[point]) for point in drafted]) / rounds
+    prices = nnls(np.array(list(map(_terms, drafted))) * weights[:, None], extra * weights)[0]
+    depth, nodes = max(drafted)
+    for point in drafter_points(depth, nodes, range(1, depth)):
+        yield Cost(step, *setting, *point, float(prices @ _terms(point)))
+
+
+def _terms(point: Point) -> tuple[int, int, int]:
+    return 1, point.depth, point.nodes - point.depth
+
+
+def _mean(times: Sequence[float]) -> float:
+    """A run's time is a sum of rounds, so the mean predicts it. But one stall would swamp a few rounds."""
+    limit = STALL * median(times)
+    return fmean(ms for ms in times if ms <= limit)

@@ -3,17 +3,20 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import harness
 from harness.analysis import outlook
+from harness.analysis.plan import Plan
 from harness.config.composer import quote
 from harness.experiment import runner
 from harness.export import __main__ as export
 from harness.plan import survey, timing
 from harness.plan.__main__ import main
 from harness.plan.costs import read_costs
+from harness.plan.rig import Rig
 from tests.tiny import CONFORMANCE
 
 TINY = [
@@ -44,7 +47,7 @@ def plan(out, line):
 @pytest.fixture
 def undrawn(monkeypatch):
     monkeypatch.setattr(runner, "publish", harness.load)
-    monkeypatch.setattr(timing, "MOST", 3)
+    monkeypatch.setattr(timing, "PASSES", 3)
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +91,14 @@ def test_each_half_has_its_own_figures(planned):
     assert results.plan.candidates["measured"].count() == 3
 
 
+def test_predictions_from_this_devices_costs_are_held_against_the_real_runs(planned):
+    stored, rows = planned[1].plan.stored, planned[1].plan.candidates.head(4)
+    rows = rows.assign(predicted=[1.09, 1.5, 1.11, 9], measured=[1, 2, 1, None])
+    line = "1 of 3 predictions came within 10% of the measured speed-up. The furthest was off by -25%."
+    assert line in outlook.caveats(Plan(replace(stored, own_costs=False), rows))
+    assert line not in outlook.caveats(Plan(stored, rows))
+
+
 def test_the_report_shows_the_plan(planned):
     out, _ = planned
     page = (out / "report.html").read_text()
@@ -129,9 +140,24 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
         <= costs.draft("ngram", 1, 0, 2, 3)
     )
     monkeypatch.setattr(survey, "record", None)
-    monkeypatch.setattr(survey, "Timer", None)
+    monkeypatch.setattr(survey, "Rig", None)
     assert plan(tmp_path, line).plan.stored == first.stored
     assert "Running 0 of" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("refuses", ["the system", "the allocator"])
+def test_a_batch_size_that_does_not_fit_costs_no_other(tmp_path, undrawn, monkeypatch, refuses):
+    def rig(subject, largest, *rest):
+        if largest.batch_size > 2:
+            raise MemoryError
+        return Rig(subject, largest, *rest)
+
+    if refuses == "the allocator":
+        monkeypatch.setattr(survey, "Rig", rig)
+    line = "strategy=medusa draft_length=1 plan.max_nodes=2 plan.confirm=0 dataset.limit=2"
+    planned = plan(tmp_path, f"{line} plan.batch_sizes=[2,{10**9 if refuses == 'the system' else 4}]").plan
+    assert set(planned.candidates["batch_size"]) == {1, 2}
+    assert "memory ran out" in planned.stored.notes[0]
 
 
 def test_named_trees_run_and_rejection_sampling_is_an_estimate(server, tmp_path, undrawn):

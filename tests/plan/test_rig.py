@@ -1,0 +1,73 @@
+"""Rounds of many engines on one cache, eager and captured."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from harness.engine import Sampling
+from harness.engine.model import Model
+from harness.plan.rig import PLAIN, Point, Rig, Setting, Subject
+from strategies.ngram import NGramIndex
+from tests.engine.test_graphs import ON_GPU, models, record  # noqa: F401
+from tests.tiny import PROMPTS
+
+POINTS = [Point(2, 4), PLAIN, Point(0, 5), Point(1, 1)]
+
+
+@pytest.fixture
+def build(models):  # noqa: F811
+    target, drafters = models
+
+    def rig(strategy, graphs=False, context=20, capture=record):
+        cell = SimpleNamespace(verify="auto", cuda_graphs=graphs)
+        subject = Subject(target, drafters[strategy], cell, Sampling(), PROMPTS[0])
+        made = Rig(subject, Setting(3, context), 5, 6, capture if graphs and not ON_GPU else None)
+        made.allocate(point for point in POINTS if point.depth)
+        return made
+
+    return rig
+
+
+@pytest.mark.parametrize("strategy", ["draft", "ngram", "medusa", "eagle3"])
+def test_the_target_scores_each_points_whole_tree_on_one_cache(build, models, monkeypatch, strategy):  # noqa: F811
+    rig, passes, score = build(strategy), [], Model.score
+
+    def spy(model, tokens, layout, cache, *rest, **keys):
+        if model is models[0]:
+            passes.append((tuple(tokens.shape), layout.bound, cache))
+        return score(model, tokens, layout, cache, *rest, **keys)
+
+    monkeypatch.setattr(Model, "score", spy)
+    for setting in (Setting(3, 20), Setting(1, 9), Setting(3, 20)):
+        assert min(rig.visit(setting, POINTS)) > 0
+        shapes, bounds, _ = zip(*passes[-len(POINTS) :], strict=True)
+        assert list(shapes) == [(setting.batch_size, point.nodes + 1) for point in POINTS]
+        assert bounds[0] == setting.context and max(bounds) <= setting.context + 3
+    assert len({id(cache) for *_, cache in passes}) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ngram", "eagle3"])
+def test_each_point_is_captured_once_and_for_the_full_batch_alone(build, strategy):
+    captured = []
+    rig = build(strategy, graphs=True, capture=lambda work: captured.append(work) or record(work))
+    for context in (20, 9):
+        assert min(rig.visit(Setting(3, context), POINTS)) > 0
+    whole = [not point.depth or strategy != "ngram" for point in POINTS]
+    assert [engine.graphs for engine in rig._engines.values()] == ["round" if w else "target" for w in whole]
+    assert ON_GPU or len(captured) == len(POINTS)
+
+
+def test_an_index_is_built_once_a_visit_and_never_in_a_timed_round(build, monkeypatch):
+    rig, built, init = build("ngram"), [], NGramIndex.__init__
+    monkeypatch.setattr(NGramIndex, "__init__", lambda self, *sizes: built.append(init(self, *sizes)))
+    for _ in range(2):
+        rig.visit(Setting(3, 20), POINTS)
+    rig.visit(Setting(3, 20), [PLAIN])
+    assert len(built) == 2 * 3
+
+
+def test_a_context_at_the_targets_limit_leaves_room_for_the_rounds(build, models):  # noqa: F811
+    limit = models[0].context_limit
+    rig = build("ngram", context=limit)
+    rig.visit(Setting(1, limit), POINTS)
+    assert limit - 7 < rig._engines[1, POINTS[-1]].round.lengths.item() < limit

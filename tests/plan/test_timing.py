@@ -1,0 +1,84 @@
+"""The costs, on a made-up machine whose true times are known."""
+
+import pytest
+
+from harness.plan.costs import VERIFY, Cost, Costs
+from harness.plan.rig import PLAIN, Point, Setting
+from harness.plan.timing import FEWEST, PASSES, Reach, measure, on_scale_of
+
+EIGHT = {1: Reach(ceiling=99, least=1, most=8)}
+
+
+class Machine:
+    """Stands in for the rig. `weather` turns a round's calm time into its time now."""
+
+    def __init__(self, weather=lambda machine, point, ms: ms):
+        self.weather, self.now, self.rounds = weather, 0, []
+
+    def allocate(self, points):
+        self.allocated = set(points)
+
+    def visit(self, setting, points):
+        times = []
+        for point in points:
+            assert not point.depth or point in self.allocated
+            drafting = 1 + 2 * point.depth + 0.5 * (point.nodes - point.depth) if point.depth else 0
+            calm = setting.batch_size * (10 + setting.context / 100 + point.nodes + drafting)
+            times.append(self.weather(self, point, calm))
+            self.now += times[-1]
+            self.rounds.append((setting, point, self.now))
+        return times
+
+
+def test_a_calm_machines_costs_are_recovered():
+    reaches = EIGHT | {4: Reach(ceiling=1.25, least=1, most=8)}
+    costs = Costs(measure(Machine(), "head", 4, reaches, [100, 300]))
+    assert [costs.verify(1, 100, nodes) for nodes in (0, 3, 8)] == pytest.approx([11, 14, 19])
+    assert costs.verify(4, 300, 2) == pytest.approx(60)
+    assert [costs.draft("head", 1, 200, *at) for at in ((1, 1), (3, 3), (4, 8))] == pytest.approx([3, 7, 11])
+    assert (costs.largest(VERIFY, 4), costs.largest("head", 4)) == (3, 3)
+
+
+def test_trees_grow_to_a_named_size_past_the_ceiling():
+    costs = Costs(measure(Machine(), "head", 2, {1: Reach(ceiling=1, least=6, most=8)}, [100]))
+    assert costs.largest("head", 1) == 6
+
+
+def test_every_point_sees_the_same_mix_of_a_drifting_machine():
+    """For half of the time the weights take 6 ms longer to read, which a plain step feels the most."""
+    calm = Machine()
+    measure(calm, "head", 4, EIGHT, [100])
+    drifting = Machine(lambda machine, point, ms: ms + 6 * (len(machine.rounds) > len(calm.rounds) / 2))
+    costs = Costs(measure(drifting, "head", 4, EIGHT, [100]))
+    assert [costs.verify(1, 100, n) for n in range(9)] == pytest.approx([14 + n for n in range(9)], abs=0.5)
+    assert costs.draft("head", 1, 100, 2, 2) == pytest.approx(5, abs=0.5)
+
+
+def test_a_stall_neither_ends_the_growth_nor_enters_a_cost():
+    def stalling(machine, point, ms):
+        earlier = sum(point == each for _, each, _ in machine.rounds)
+        return ms + 5000 * (point == Point(0, 2) and earlier in (0, 9))
+
+    costs = Costs(measure(Machine(stalling), "head", 2, {1: Reach(ceiling=3, least=1, most=8)}, [100]))
+    assert (costs.verify(1, 100, 2), costs.verify(1, 100, 8)) == pytest.approx((13, 19))
+
+
+def test_slow_rounds_run_less_often_but_over_the_whole_measurement():
+    machine = Machine()
+    measure(machine, "head", 1, {size: Reach(ceiling=99, least=1, most=1) for size in (1, 64)}, [100])
+    order = [(setting.batch_size, point) for setting, point, _ in machine.rounds]
+    assert order.count((1, Point(1, 1))) == 1 + PASSES and order.count((64, Point(1, 1))) == 1 + FEWEST
+    last = max(index for index, each in enumerate(order) if each == (64, PLAIN))
+    assert last > 0.6 * len(order)
+
+
+def test_a_later_drafters_rows_are_put_on_the_first_ones_scale():
+    def rows(setting, plain, tree, drafting):
+        steps = ((VERIFY, 0, 0, plain), (VERIFY, 0, 4, tree), ("head", 1, 1, drafting))
+        return [Cost(step, *setting, depth, nodes, ms) for step, depth, nodes, ms in steps]
+
+    old, new = Setting(1, 100), Setting(4, 100)
+    known = rows(old, 10, 14, 1)
+    scaled = on_scale_of(known, [*rows(old, 20, 32, 6), *rows(new, 50, 90, 7)])
+    assert scaled == [*rows(old, 10, 16, 3), *rows(new, 50, 90, 7)]
+    assert Costs([*known, *scaled]).verify(1, 100, 4) == 15
