@@ -39,7 +39,7 @@ class Engine:
 
     On CUDA the round is captured as graphs, unless `graphs` is false or `profile` asks for phase times.
     `graphs` may also be another way of capturing. `shared` is a cache that engines take turns on, to time
-    rounds of a full batch: they capture no smaller one.
+    rounds of a full batch: they capture no smaller one, and raise if a capture runs out of memory.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Engine:
             self.round = Round(
                 target, self.drafter, self.shape, verifier, clock, batch_size, self.max_length, shared
             )
-        self._smallest_batch = batch_size if shared else 1
+        self._shares = shared is not None
         self.graphs = "off"
         self._graphed: GraphedRound | None = None
         if callable(graphs):
@@ -142,9 +142,11 @@ class Engine:
                     self.max_length,
                     capture or CudaCapture(),
                     scope == "round",
-                    self._smallest_batch,
+                    self.batch_size if self._shares else 1,
                 )
             except RuntimeError as error:
+                if self._shares and isinstance(error, torch.OutOfMemoryError):
+                    raise  # Alone it might fit, so its eager time would not be a real run's.
                 note = f"Capturing the {scope} as a CUDA graph failed, so it runs eagerly: {error}"
                 self._note(note.splitlines()[0])
                 self.graphs = "failed"

@@ -103,6 +103,11 @@ class Rig:
         self._engines: dict[tuple[int, Point], Engine] = {}
         self._offset = 0
 
+    @property
+    def notes(self) -> list[str]:
+        """Why some rounds did not run as they should, such as a capture that failed."""
+        return list(dict.fromkeys(note for engine in self._engines.values() for note in engine.notes))
+
     @torch.inference_mode()
     def allocate(self, points: Iterable[Point]) -> None:
         """Make room in the drafter for all its points, before any of them is visited."""

@@ -94,7 +94,9 @@ class Survey:
             # A lone request's tree may shrink so much that a large one pays after all.
             limit = math.inf if recording.trimmed and size == 1 else ceiling
             reaches[size] = Reach(limit, least, max(max_nodes, least))
-        if rows := _measure_what_fits(subject, step, depth, reaches, spread):
+        rows, notes = _measure_what_fits(subject, step, depth, reaches, spread)
+        self.notes += [f"In timing {recording.name}: {note}" for note in notes]
+        if rows:
             self.costs += on_scale_of(self.costs, rows)
             write_costs(self.costs_file, Costs(self.costs))
         release_memory()
@@ -102,21 +104,27 @@ class Survey:
 
 def _measure_what_fits(
     subject: Subject, step: str, depth: int, reaches: dict[int, Reach], lengths: Sequence[int]
-) -> list[Cost]:
-    """Give up the largest batch size until memory suffices. The plan notes each one that has no costs."""
+) -> tuple[list[Cost], list[str]]:
+    """Costs and the rig's notes, giving up the largest batch size until memory suffices."""
     target = subject.target
+    rig: Rig | None
     while reaches:
         largest, nodes = Setting(max(reaches), max(lengths)), max(each.most for each in reaches.values())
         growth = len(drafter_points(depth, nodes)) * (depth + 1)
+        cache = target.cache_bytes(largest.batch_size, largest.context + growth + nodes)
         try:
-            if fits(2 * target.cache_bytes(*largest), target.device):  # the target's and the drafter's
-                return measure(Rig(subject, largest, nodes, growth), step, depth, reaches, lengths)
+            if fits(2 * cache, target.device):  # the target's and the drafter's
+                rig = Rig(subject, largest, nodes, growth)
+                return measure(rig, step, depth, reaches, lengths), rig.notes
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+        rig = None  # Its cache and graphs go, and so does the drafter's cache.
+        with torch.inference_mode():
+            subject.drafter.allocate(1, 1)
         release_memory()
         reaches = {size: reach for size, reach in reaches.items() if size < largest.batch_size}
-    return []
+    return [], []
 
 
 def _decode(parts: Parts, slots: int) -> list[Transcript]:

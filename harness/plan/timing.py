@@ -36,8 +36,8 @@ class Reach:
 def drafter_points(depth: int, nodes: int, shallower: Sequence[int] = TIMED_DEPTHS) -> list[Point]:
     depth = min(depth, nodes)
     depths = {depth, *(each for each in shallower if each < depth)}
-    # A single level is one call to the drafter, however many nodes it has.
-    return sorted({Point(d, size) for d in depths for size in (d, nodes if d > 1 else 1)})
+    # A single level is one call to the drafter, so its width is timed only if there is no deeper tree.
+    return sorted({Point(d, size) for d in depths for size in (d, nodes if d > 1 or depth == 1 else 1)})
 
 
 def measure(
@@ -45,12 +45,13 @@ def measure(
 ) -> list[Cost]:
     """The costs of verifying and of one drafter, named `step`, at each batch size and context."""
     points: dict[Setting, list[Point]] = {}
-    for size, reach in reaches.items():
-        free = _grow(rig, Setting(size, min(contexts)), reach)
+    for size in sorted(reaches, reverse=True):  # Largest first, so that later graphs fit in its memory.
+        free = _grow(rig, Setting(size, min(contexts)), reaches[size])
         every = [PLAIN, *free, *drafter_points(depth, free[-1].nodes)]
         points |= {Setting(size, context): every for context in contexts}
     rig.allocate(point for each in points.values() for point in each if point.depth)
-    return [row for setting, times in _sample(rig, points).items() for row in _rows(step, setting, times)]
+    times = _sample(rig, points)
+    return [row for setting in sorted(times) for row in _rows(step, setting, times[setting])]
 
 
 def on_scale_of(known: Sequence[Cost], rows: Sequence[Cost]) -> list[Cost]:
@@ -93,8 +94,9 @@ def _sample(rig: Rig, points: Mapping[Setting, Sequence[Point]]) -> dict[Setting
 
 
 def _is_due(so_far: Sequence[float], passes_done: int) -> bool:
+    """Each round falls in the middle of its share of the passes, so that a steady drift cancels."""
     wanted = max(FEWEST, int(BUDGET_MS / min(so_far)))
-    return (len(so_far) - 1) * PASSES <= passes_done * wanted
+    return (len(so_far) - 0.5) * PASSES <= (passes_done + 1) * wanted
 
 
 def _rows(step: str, setting: Setting, times: Times) -> Iterator[Cost]:

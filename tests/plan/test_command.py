@@ -147,17 +147,28 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
 
 @pytest.mark.parametrize("refuses", ["the system", "the allocator"])
 def test_a_batch_size_that_does_not_fit_costs_no_other(tmp_path, undrawn, monkeypatch, refuses):
-    def rig(subject, largest, *rest):
-        if largest.batch_size > 2:
-            raise MemoryError
-        return Rig(subject, largest, *rest)
+    class Small(Rig):
+        notes = ("A capture failed.",)
 
-    if refuses == "the allocator":
-        monkeypatch.setattr(survey, "Rig", rig)
+        def visit(self, setting, points):
+            if setting.batch_size > 2 and any(point.depth for point in points):
+                raise MemoryError
+            return super().visit(setting, points)
+
+    monkeypatch.setattr(survey, "Rig", Small)
     line = "strategy=medusa draft_length=1 plan.max_nodes=2 plan.confirm=0 dataset.limit=2"
     planned = plan(tmp_path, f"{line} plan.batch_sizes=[2,{10**9 if refuses == 'the system' else 4}]").plan
     assert set(planned.candidates["batch_size"]) == {1, 2}
-    assert "memory ran out" in planned.stored.notes[0]
+    assert planned.stored.notes[0] == "In timing medusa: A capture failed."
+    assert "memory ran out" in planned.stored.notes[1]
+
+
+def test_all_drafters_are_priced_against_one_plain_step(tmp_path, undrawn):
+    line = "strategy=medusa,eagle3 draft_length=1 plan.max_nodes=1 plan.confirm=0 dataset.limit=2"
+    plan(tmp_path, f"{line} plan.batch_sizes=[1]")
+    rows = read_costs(next((tmp_path / "plan").glob("costs-*"))).rows
+    plain = [(row.context, row.ms) for row in rows if not row.nodes]
+    assert len(plain) == 2 * len(set(plain)) > 0
 
 
 def test_named_trees_run_and_rejection_sampling_is_an_estimate(server, tmp_path, undrawn):

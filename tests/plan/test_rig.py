@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from harness.engine import Sampling
 from harness.engine.model import Model
@@ -18,10 +19,10 @@ POINTS = [Point(2, 4), PLAIN, Point(0, 5), Point(1, 1)]
 def build(models):  # noqa: F811
     target, drafters = models
 
-    def rig(strategy, graphs=False, context=20, capture=record):
+    def rig(strategy, graphs=False, context=20, capture=None if ON_GPU else record):
         cell = SimpleNamespace(verify="auto", cuda_graphs=graphs)
         subject = Subject(target, drafters[strategy], cell, Sampling(), PROMPTS[0])
-        made = Rig(subject, Setting(3, context), 5, 6, capture if graphs and not ON_GPU else None)
+        made = Rig(subject, Setting(3, context), 5, 6, capture if graphs else None)
         made.allocate(point for point in POINTS if point.depth)
         return made
 
@@ -49,12 +50,27 @@ def test_the_target_scores_each_points_whole_tree_on_one_cache(build, models, mo
 @pytest.mark.parametrize("strategy", ["ngram", "eagle3"])
 def test_each_point_is_captured_once_and_for_the_full_batch_alone(build, strategy):
     captured = []
-    rig = build(strategy, graphs=True, capture=lambda work: captured.append(work) or record(work))
+    counting = None if ON_GPU else lambda work: captured.append(work) or record(work)
+    rig = build(strategy, graphs=True, capture=counting)
     for context in (20, 9):
         assert min(rig.visit(Setting(3, context), POINTS)) > 0
     whole = [not point.depth or strategy != "ngram" for point in POINTS]
     assert [engine.graphs for engine in rig._engines.values()] == ["round" if w else "target" for w in whole]
     assert ON_GPU or len(captured) == len(POINTS)
+
+
+def test_no_round_is_timed_eagerly_in_silence(build):
+    def failing(error):
+        def capture(work):
+            raise error
+
+        return build("medusa", graphs=True, capture=capture)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        failing(torch.OutOfMemoryError("full")).visit(Setting(3, 20), POINTS)
+    rig = failing(RuntimeError("unsupported"))
+    rig.visit(Setting(3, 20), POINTS)
+    assert len(rig.notes) == 2 and all("runs eagerly: unsupported" in note for note in rig.notes)
 
 
 def test_an_index_is_built_once_a_visit_and_never_in_a_timed_round(build, monkeypatch):

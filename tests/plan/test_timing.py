@@ -54,6 +54,39 @@ def test_every_point_sees_the_same_mix_of_a_drifting_machine():
     assert costs.draft("head", 1, 100, 2, 2) == pytest.approx(5, abs=0.5)
 
 
+def test_a_steady_slowdown_cancels_however_seldom_a_point_runs():
+    def heavy(machine, point, ms):
+        return 30 * ms if point.nodes == 8 and not point.depth else ms
+
+    calm = Machine(heavy)
+    measure(calm, "head", 1, EIGHT, [100])
+    slowing = Machine(lambda m, point, ms: heavy(m, point, ms) * (1 + 0.5 * len(m.rounds) / len(calm.rounds)))
+    costs = Costs(measure(slowing, "head", 1, EIGHT, [100]))
+    assert costs.verify(1, 100, 8) / costs.verify(1, 100, 0) == pytest.approx(30 * 19 / 11, rel=0.015)
+
+
+def test_a_cold_first_round_enters_no_cost():
+    def cold(machine, point, ms):
+        return ms * (1.9 if point.depth and all(point != each for _, each, _ in machine.rounds) else 1)
+
+    assert Costs(measure(Machine(cold), "head", 2, EIGHT, [100])).draft(
+        "head", 1, 100, 2, 2
+    ) == pytest.approx(5)
+
+
+def test_no_point_always_follows_the_same_one():
+    """A drafter pushes the target's weights out of the processor's cache, which the next round pays for."""
+    evicting = Machine(lambda m, point, ms: ms + 5 * bool(m.rounds and m.rounds[-1][1].depth))
+    costs = Costs(measure(evicting, "head", 2, EIGHT, [100]))
+    assert costs.verify(1, 100, 8) - costs.verify(1, 100, 0) == pytest.approx(8, abs=1.5)
+
+
+def test_a_single_level_is_priced_at_every_width():
+    costs = Costs(measure(Machine(), "head", 1, EIGHT, [100]))
+    assert costs.largest("head", 1) == 8
+    assert [costs.draft("head", 1, 100, 1, nodes) for nodes in (1, 5)] == pytest.approx([3, 5])
+
+
 def test_a_stall_neither_ends_the_growth_nor_enters_a_cost():
     def stalling(machine, point, ms):
         earlier = sum(point == each for _, each, _ in machine.rounds)
