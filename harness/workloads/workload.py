@@ -19,12 +19,16 @@ BUILTIN = Path(__file__).with_name("builtin.jsonl")
 
 @dataclass(frozen=True)
 class Workload:
-    """Workloads with one `digest` give a model the same prompts, wherever they were read from."""
+    """Workloads with one `digest` give a model the same prompts, wherever they were read from.
+
+    `notes` say what of the dataset was left out, or could be read in two ways.
+    """
 
     name: str
     conversations: tuple[Conversation, ...]
     digest: str
     model_written: bool
+    notes: tuple[str, ...] = ()
 
 
 def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
