@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint regression bench gpu-check
+.PHONY: run test test-slow lint regression bench gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/python -m harness +experiment=quickstart $(ARGS)
 
 # The models in the tests are tiny, so processes use the cores better than threads do.
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+test test-slow: export OMP_NUM_THREADS = 1
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
