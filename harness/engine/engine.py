@@ -6,6 +6,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from harness.engine.cache import KVCache
 from harness.engine.clock import PhaseClock
@@ -117,6 +118,15 @@ class Engine:
         else:
             rows = self.round.run(self.round.lengths.new_tensor(slots), bound)
         return [Outcome.unpack(row, self.shape.depth) for row in rows.tolist()]
+
+    def position(self) -> tuple[Tensor, Tensor]:
+        """A copy of each slot's length and root, [slots]."""
+        return self.round.lengths.clone(), self.round.roots.clone()
+
+    @torch.inference_mode()
+    def place(self, lengths: Tensor, roots: Tensor, live: bool) -> None:
+        """Put the slots at a `position` with no prefill, to time a round there. Only live ones move on."""
+        self.round.lengths[:], self.round.roots[:], self.round.live[:] = lengths, roots, live
 
     def release(self, slot: int, length: int) -> None:
         """Free the slot of a request that ended at `length`."""

@@ -30,10 +30,18 @@ class RoundRecord:
     rejected: int | None  # the first proposed token that the bonus token replaced
     seconds: float  # the whole round's, however many requests shared it
     live: int  # how many did
+    began: float = field(default=0.0, compare=False)  # by the wall clock
 
     @classmethod
     def of(
-        cls, outcome: Outcome, shape: Shape, emitted: int, context: int, seconds: float, live: int
+        cls,
+        outcome: Outcome,
+        shape: Shape,
+        emitted: int,
+        context: int,
+        seconds: float,
+        live: int,
+        began: float = 0.0,
     ) -> "RoundRecord":
         depths, children = {0: 0}, {0: list[int]()}
         for node, (token, parent) in enumerate(zip(outcome.tokens, outcome.parents, strict=True)):
@@ -59,6 +67,7 @@ class RoundRecord:
             rejected,
             seconds,
             live,
+            began,
         )
 
 

@@ -74,7 +74,7 @@ class Scheduler:
 
     def _round(self) -> list[Completion]:
         engine = self._engine
-        began = time.perf_counter()
+        wall, began = time.time(), time.perf_counter()
         slots = sorted(self._running)
         live = [self._running[slot] for slot in slots]
         contexts = [completion.length for completion in live]
@@ -92,7 +92,7 @@ class Scheduler:
         engine.round.clock.end_round(seconds)
         for completion, outcome, count, context in zip(live, outcomes, emitted, contexts, strict=True):
             completion.rounds.append(
-                RoundRecord.of(outcome, engine.shape, count, context, seconds, len(live))
+                RoundRecord.of(outcome, engine.shape, count, context, seconds, len(live), wall)
             )
         # A distribution always has a best token, so an empty tree means NaN, not poor acceptance.
         if engine.drafter.samples and any(completion.rounds[-1].drafted == 0 for completion in live):

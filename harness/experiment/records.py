@@ -77,7 +77,8 @@ def measured(parts: Parts, result: Measurement, verdict: Verdict) -> CellRecord:
             shown = (
                 target.tokenizer.decode([record.rejected]) if sample and record.rejected is not None else None
             )
-            rounds.append(RoundRow(**place, **vars(record), round=index, rejected_text=shown))
+            seen = {name: value for name, value in vars(record).items() if name != "began"}
+            rounds.append(RoundRow(**place, **seen, round=index, rejected_text=shown))
     pairs = [
         PairRow(
             **place,
