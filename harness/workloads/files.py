@@ -1,8 +1,7 @@
 """The rows of a data file, local or at a URL.
 
-`datasets` reads a temporary copy, so no cache can outlive an edit. It hands over JSON and CSV as text:
-its own readers for them infer column types, which makes 7 of "007", a null of "NA" and a timestamp of
-"2024-01-01".
+JSON and CSV are parsed here: the readers of `datasets` and pandas infer column types, which makes 7 of "007",
+a null of "NA" and a timestamp of "2024-01-01".
 """
 
 import csv
@@ -10,11 +9,11 @@ import gzip
 import io
 import json
 import re
-import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import urlopen
@@ -35,17 +34,30 @@ def read_file(location: str) -> Iterator[Row]:
     """Yield each row that is not blank. The extension gives the format."""
     name = (urlsplit(location).path if is_url(location) else _existing(location).name).lower()
     suffix = PurePosixPath(name.removesuffix(".gz")).suffix
-    if suffix == ".parquet":
-        for number, record in enumerate(_load(location, name, "parquet")):
-            yield f"{location}, row {number}", record
-    elif suffix in _PARSERS:
-        parts = _load(location, name, "text", sample_by="document", encoding="utf-8-sig")
-        yield from _PARSERS[suffix]("".join(part["text"] for part in parts), location)
-    else:
+    if suffix != ".parquet" and suffix not in _PARSERS:
         raise UserError(
             f"Cannot tell the format of {location} from its name. "
             f"End it in {', '.join(_PARSERS)} or .parquet, followed by .gz if it is gzipped."
         )
+    try:
+        with urlopen(location, timeout=30) if is_url(location) else _existing(location).open("rb") as source:
+            data = io.BytesIO(gzip.decompress(source.read()) if name.endswith(".gz") else source.read())
+        if suffix == ".parquet":
+            from pyarrow.parquet import read_table
+
+            for number, record in enumerate(read_table(data).to_pylist()):
+                yield f"{location}, row {number}", record
+        else:
+            yield from _PARSERS[suffix](io.TextIOWrapper(data, "utf-8-sig").read(), location)
+    except UnicodeError as error:
+        raise UserError(f"{location} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except (OSError, EOFError, ValueError, HTTPException, zlib.error) as error:
+        remedy = (
+            "Check the address and the network, or give a local copy as dataset.path."
+            if is_url(location)
+            else "Check that the file is whole, and is what its extension says."
+        )
+        raise UserError(f"Cannot read {location}: {str(error).rstrip('.')}. {remedy}") from error
 
 
 def _existing(location: str) -> Path:
@@ -60,40 +72,7 @@ def _existing(location: str) -> Path:
     return path
 
 
-def _load(location: str, name: str, builder: str, **options: str) -> Iterator[dict[str, Any]]:
-    import datasets  # Slow to import, and the built-in prompts do without it.
-
-    # Otherwise reading a local file calls a download counter, and waits for it on a node with no network.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        with TemporaryDirectory() as folder:
-            copy = Path(folder, "rows.parquet" if builder == "parquet" else "rows.txt")
-            _copy(location, copy, gzipped=name.endswith(".gz"))
-            yield from datasets.load_dataset(
-                builder, data_files=str(copy), split="train", streaming=True, cache_dir=folder, **options
-            )
-    except UnicodeError as error:
-        raise UserError(f"{location} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except Exception as error:  # Arrow, gzip and urllib share no base class.
-        remedy = (
-            "Check the address and the network, or give a local copy as dataset.path."
-            if is_url(location)
-            else "Check that the file is whole, and is what its extension says."
-        )
-        raise UserError(f"Cannot read {location}: {str(error).rstrip('.')}. {remedy}") from error
-
-
-def _copy(location: str, copy: Path, gzipped: bool) -> None:
-    """`datasets` takes brackets in a name for a glob, needs aiohttp for URLs, and cannot gunzip Parquet."""
-    source = urlopen(location, timeout=30) if is_url(location) else _existing(location).open("rb")
-    with source, copy.open("wb") as target:
-        shutil.copyfileobj(gzip.GzipFile(fileobj=source) if gzipped else source, target)
-        # urllib ends a read quietly where the connection drops, which would pass for a shorter dataset.
-        if missing := getattr(source, "length", None):
-            raise OSError(f"the download ended {missing} bytes early")
-
-
-def parse_json(text: str, location: str) -> Iterator[Row]:
+def _parse_json(text: str, location: str) -> Iterator[Row]:
     """JSON Lines, an array, or an object that wraps one array; extensions do not tell these apart."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)
     values, line, start, end = [], 1, 0, 0
@@ -168,9 +147,9 @@ def _parse_lines(text: str, location: str) -> Iterator[Row]:
 
 
 _PARSERS: dict[str, Callable[[str, str], Iterator[Row]]] = {
-    ".jsonl": parse_json,
-    ".ndjson": parse_json,
-    ".json": parse_json,
+    ".jsonl": _parse_json,
+    ".ndjson": _parse_json,
+    ".json": _parse_json,
     ".csv": partial(_parse_table, delimiters=",;\t|"),
     ".tsv": partial(_parse_table, delimiters="\t,;|"),
     ".txt": _parse_lines,

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.errors import UserError
 from harness.workloads import selection
 from harness.workloads.config import DatasetConfig
-from harness.workloads.files import Row, is_url, parse_json, read_file
+from harness.workloads.files import Row, is_url, read_file
 from harness.workloads.hub import read_hub
 from harness.workloads.prompter import read_template, system_prompt
 from harness.workloads.records import Conversation, to_conversations
@@ -48,7 +48,7 @@ def _rows(config: DatasetConfig, seed: int) -> Iterator[Row]:
     if config.path:
         return read_file(config.path)
     if config.name == "builtin":
-        return parse_json(BUILTIN.read_text(encoding="utf-8"), BUILTIN.name)
+        return read_file(str(BUILTIN))
     if config.name == "file":
         raise UserError("dataset=file needs a file. Add dataset.path=prompts.jsonl.")
     if config.name == "hub":

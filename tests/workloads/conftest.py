@@ -1,6 +1,5 @@
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -8,17 +7,9 @@ from omegaconf import OmegaConf
 
 from harness.workloads import DatasetConfig, load_workload
 
-PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
-
 
 @pytest.fixture
-def offline(monkeypatch, tmp_path):
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-
-
-@pytest.fixture
-def read(tmp_path, offline):
+def read(tmp_path):
     """Save bytes, text or JSON Lines records under a name, and load them as a workload."""
 
     def read(content, name="prompts.jsonl", seed=0, **keys):
@@ -40,10 +31,3 @@ def preset():
         return DatasetConfig(**OmegaConf.to_container(config.dataset))
 
     return preset
-
-
-@pytest.fixture
-def public_data(offline):
-    if not PUBLIC_DATA.is_dir():
-        pytest.skip("needs copies of Spec-Bench, GSM8K and HumanEval in ../shared/data")
-    return PUBLIC_DATA

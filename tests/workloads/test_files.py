@@ -112,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def origin(offline, monkeypatch):
+def origin(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -124,7 +124,7 @@ def test_a_preset_reads_its_url(origin, preset):
     assert load_workload(preset("spec_bench", f"dataset.origin={origin}/a.jsonl")).conversations == EXPECTED
 
 
-@pytest.mark.parametrize(("name", "cause"), [("absent", "404"), ("dropped", "bytes early")])
+@pytest.mark.parametrize(("name", "cause"), [("absent", "404"), ("dropped", "more expected")])
 def test_a_failed_download_suggests_a_local_copy(origin, name, cause):
     with pytest.raises(UserError, match=f"{cause}.*give a local copy"):
         load_workload(DatasetConfig(path=f"{origin}/{name}.jsonl"))

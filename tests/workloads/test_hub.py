@@ -7,7 +7,11 @@ import pytest
 from harness.errors import UserError
 from harness.workloads import load_workload
 
-pytestmark = pytest.mark.usefixtures("offline")
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def prompt_text(tokenizer, *answers, conversation=CHAT, supplied=None, **keys):
     )
 
 
-def test_prompts_equal_the_conformance_ids(offline):
+def test_prompts_equal_the_conformance_ids():
     prompter = Prompter(PreTrainedTokenizerFast.from_pretrained(CONFORMANCE / "target"), DatasetConfig())
     workload = load_workload(DatasetConfig(path=str(CONFORMANCE / "prompts.jsonl")))
     expected = json.loads((CONFORMANCE / "expected.json").read_text())["prompts"]

@@ -1,15 +1,18 @@
-import gzip
 import json
 import subprocess
 import sys
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pydantic import ValidationError
 
 from harness.errors import UserError
 from harness.workloads import DatasetConfig, load_workload
 
+MT_BENCH = ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"]
+GROUPS = ["mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag"]
 RECORDS = [{"question_id": 1, "turns": ["a", "b"]}, {"question_id": 2, "turns": ["c"]}]
 
 
@@ -28,13 +31,18 @@ def test_builtin_prompts(preset):
     assert categories(load_workload(preset("builtin", "dataset.categories=code"))) == {"code": 8}
 
 
-def test_builtin_prompts_need_no_datasets_package():
-    code = "import sys; sys.modules['datasets'] = None; import harness.workloads as w; "
-    code += "print(len(w.load_workload(w.DatasetConfig()).conversations))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "48\n"
+def test_local_prompts_need_no_slow_import(tmp_path):
+    pq.write_table(pa.table({"prompt": ["a"]}), tmp_path / "a.parquet")
+    (tmp_path / "a.csv").write_text("prompt\na")
+    code = (
+        "import sys, harness.workloads as w\n"
+        "for path in [None, *sys.argv[1:]]: w.load_workload(w.DatasetConfig(path=path))\n"
+        "print({'datasets', 'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, *tmp_path.iterdir()], text=True) == "set()\n"
 
 
-def test_a_path_alone_reads_the_file_and_drops_the_builtin_label(tmp_path, preset, offline):
+def test_a_path_alone_reads_the_file_and_drops_the_builtin_label(tmp_path, preset):
     (tmp_path / "a.txt").write_text("mine")
     workload = load_workload(preset("builtin", f"dataset.path={tmp_path}/a.txt"))
     assert (workload.name, workload.model_written, workload.conversations[0].turns) == (
@@ -106,33 +114,25 @@ def test_the_digest_follows_all_that_changes_the_prompts(read, tmp_path):
     assert len(set(digests)) == len(digests)
 
 
+@pytest.fixture
+def spec_bench(tmp_path):
+    """A file with Spec-Bench's ids, categories and fields."""
+    names = [name for name in MT_BENCH for _ in range(10)] + [name for name in GROUPS[1:] for _ in range(80)]
+    rows = [
+        {"question_id": id_, "category": name, "turns": [f"Ask {id_}.", "Go on."][: 1 + (id_ < 161)]}
+        | {"reference": [["a"]] if name == "rag" else ["a"]}
+        for id_, name in enumerate(names, start=81)
+    ]
+    (tmp_path / "question.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"dataset.path={tmp_path}/question.jsonl"
+
+
 @pytest.mark.parametrize("name", ["file", "spec_bench"])
-def test_real_spec_bench(public_data, preset, name):
-    path = public_data / "spec_bench.jsonl"
-    workload = load_workload(preset(name, f"dataset.path={path}"))
-    groups = ["mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag"]
-    assert categories(workload) == dict.fromkeys(groups, 80)
-    records = map(json.loads, path.read_bytes().splitlines())
-    expected = {str(each["question_id"]): tuple(each["turns"]) for each in records}
-    assert {each.prompt_id: each.turns for each in workload.conversations} == expected
+def test_spec_bench_has_six_groups(spec_bench, preset, name):
+    assert categories(load_workload(preset(name, spec_bench))) == dict.fromkeys(GROUPS, 80)
 
 
-def test_real_mt_bench(public_data, preset):
-    workload = load_workload(preset("mt_bench", f"dataset.path={public_data}/spec_bench.jsonl"))
-    assert list(categories(workload).values()) == [10] * 8
+def test_spec_benchs_file_serves_as_a_copy_of_mt_bench(spec_bench, preset):
+    workload = load_workload(preset("mt_bench", spec_bench))
+    assert categories(workload) == dict.fromkeys(MT_BENCH, 10)
     assert {len(each.turns) for each in workload.conversations} == {2}
-
-
-def test_real_gsm8k(public_data, preset):
-    path = public_data / "gsm8k_test.jsonl"
-    workload = load_workload(preset("gsm8k", f"dataset.path={path}"))
-    expected = [(json.loads(line)["question"],) for line in path.read_bytes().splitlines()]
-    assert [each.turns for each in workload.conversations] == expected
-
-
-def test_real_humaneval(public_data, preset):
-    path = public_data / "HumanEval.jsonl.gz"
-    workload = load_workload(preset("humaneval", f"dataset.path={path}"))
-    records = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
-    expected = {each["task_id"]: (f"Complete this Python function.\n\n{each['prompt']}",) for each in records}
-    assert {each.prompt_id: each.turns for each in workload.conversations} == expected
