@@ -1,58 +1,57 @@
-"""What produced a result: code, weights, packages and hardware. No path of this machine goes in."""
+"""What produced a result: code, weights, packages and hardware. No path of this machine goes in.
 
-import hashlib
-import inspect
+Only `hardware` imports torch, so that a finished sweep is recognised quickly.
+"""
+
+import os
 import platform
 import subprocess
 import sys
-import uuid
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
-import spec_kernels
-from harness.engine.checkpoint import local_path, locate, revision_of
+from harness.experiment.dependencies import OURS, Dependencies
+from harness.experiment.hashes import files_under, hash_files
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("specsweep", "torch", "transformers", "tokenizers", "triton", "numba", "datasets", "hydra-core")
-MEASURING = ("config", "engine", "experiment", "plan", "workloads")  # a change to a plot leaves results valid
 
 
 def weights_revision(path: str, revision: str | None = None) -> str:
     """A hub checkpoint's commit, or a hash of a local one's bytes. Refuses a wrong path."""
+    from harness.engine.checkpoint import local_path, locate, revision_of
+
     if local_path(path).is_file():  # a plug-in's own format
-        return _hash_files([local_path(path)])
+        return hash_files([local_path(path)])
     folder = locate(path, revision)
-    if hub_commit := revision_of(folder):
+    from_hub = not local_path(path).is_dir() or folder.parent.parent.name.startswith("models--")
+    if from_hub and (hub_commit := revision_of(folder)):
         return hub_commit
+    if not (folder / "config.json").exists():
+        return hash_files(files_under(folder))
     # A training run keeps older checkpoints in folders beside the config.
-    files = folder.glob("*") if (folder / "config.json").exists() else folder.rglob("*")
-    return _hash_files(file for file in files if file.is_file() and not file.name.startswith("."))
+    files = (*folder.glob("[!.]*"), *folder.glob("additional_chat_templates/*"))
+    return hash_files(filter(Path.is_file, files))
 
 
 @cache
 def harness_code() -> str:
-    folders = [Path(spec_kernels.__file__).parent, *(ROOT / "harness" / name for name in MEASURING)]
-    return _hash_files(file for folder in folders for file in folder.rglob("*.py"))
+    """A hash of all our code but the strategies, which count as plug-ins."""
+    folders = [Path(spec.origin).parent for spec in map(find_spec, OURS) if spec and spec.origin]
+    return hash_files(file for folder in folders for file in files_under(folder))
 
 
-@cache
-def plugin_code(plugin: Any) -> str:
-    """A hash of the package or module that defines `plugin`, as it was when first seen in this process."""
-    module = sys.modules.get(plugin.__module__.partition(".")[0])
-    if module is None or module.__name__ == "harness":
-        return harness_code()
-    if hasattr(module, "__path__"):
-        return _hash_files(file for folder in module.__path__ for file in Path(folder).rglob("*.py"))
-    with suppress(TypeError, OSError):
-        return _hash_files([Path(inspect.getfile(module))])
-    return uuid.uuid4().hex  # defined in a notebook: only this very object is known to be the same code
+def plugin_code(target: Any, options: Mapping[str, Any] | None = None) -> str:
+    """A hash of the code and the files behind a `_target_`, which is not imported."""
+    name = target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
+    return Dependencies(name, options or {}).hash
 
 
 def commit() -> str | None:
@@ -76,18 +75,58 @@ def packages() -> dict[str, str]:
     return versions
 
 
+def machine() -> dict[str, Any]:
+    """What must be the same for a stored timing to stand for a new one."""
+    return _host() | {"cores": _cores(), "threads": _threads(), "gpus": _gpus()}
+
+
 def hardware() -> dict[str, Any]:
-    found = {
-        "system": f"{platform.system()} {platform.machine()}",
-        "cpu": _cpu_name(),
+    """The machine as torch sees it, for the record."""
+    import torch
+
+    found = _host() | {
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
     }
     if torch.cuda.is_available():
         names = {torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
         found |= {"gpu": ", ".join(sorted(names)), "cuda": torch.version.cuda}
     return found
+
+
+def _host() -> dict[str, Any]:
+    memory = round(psutil.virtual_memory().total / 2**30)
+    return {"system": f"{platform.system()} {platform.machine()}", "cpu": _cpu_name(), "memory_gib": memory}
+
+
+def _cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _threads() -> int:
+    """As many as torch uses, or will once it is imported."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    default = min(_cores(), psutil.cpu_count(logical=False) or _cores())
+    asked = (os.environ.get(f"{name}_NUM_THREADS", "").partition(",")[0] for name in ("MKL", "OMP"))
+    threads = next((int(count) for count in asked if count.isdecimal() and int(count)), default)
+    return min(threads, default) if platform.machine() in ("x86_64", "AMD64") else threads  # MKL's limit
+
+
+def _gpus() -> list[str]:
+    """Another card of the same kind gives the same answer."""
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    try:
+        cards = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=60).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return cards
+    if len(set(cards)) > 1 or "MIG" in visible:  # CUDA may number them in another order than nvidia-smi
+        return [*cards, visible]
+    return cards[: len([each for each in visible.split(",") if each.strip() not in ("", "-1")])]
 
 
 def _cpu_name() -> str:
@@ -96,11 +135,3 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor()
-
-
-def _hash_files(files: Iterable[Path]) -> str:
-    total = hashlib.sha256()
-    for file in sorted(files):
-        with file.open("rb") as stream:
-            total.update(file.name.encode(errors="replace") + hashlib.file_digest(stream, "sha256").digest())
-    return f"sha256:{total.hexdigest()[:16]}"
