@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder = args.output or (first if single else first / "comparison")
     try:
         if single and folder.resolve() == first.resolve():
-            results = publish(folder)
+            results = publish(folder, force=True, say=print)
         elif (folder / "manifest.json").exists():
             raise UserError(f"{folder} is a run, whose own report would be lost. Give another --output.")
         else:

@@ -5,15 +5,16 @@ We take the bootstrap's standard error instead, and widen it by Student's t.
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special, stats
+from scipy import special
 
 RESAMPLES = 2000
 TAIL = 0.025
-_BATCH_VALUES = 1_000_000  # bounds the memory that resampling a large dataset takes
+MOST_UNITS = 500  # more conversations are resampled in this many groups, which bounds time and memory
 
 
 class Interval(NamedTuple):
@@ -80,20 +81,22 @@ def _resample(above: ArrayLike, below: ArrayLike) -> tuple[float, np.ndarray, fl
     size = rows.shape[1]
     if size < 2:
         return value, np.empty(0), 0.0
-    sums = stats.bootstrap(
-        (np.arange(size),),
-        lambda picks, axis: rows[:, picks].sum(axis=-1),
-        vectorized=True,
-        n_resamples=RESAMPLES,
-        batch=max(1, _BATCH_VALUES // size),
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).bootstrap_distribution
+    units = min(size, MOST_UNITS)
+    sums = np.array([np.bincount(np.arange(size) % units, row) for row in rows]) @ _picks(units)
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = sums[: len(top)].prod(axis=0) / sums[len(top) :].prod(axis=0)
     # Kish's count: a few long conversations among many short ones carry the estimate almost alone.
     effective = bottom[0].sum() ** 2 / (bottom[0] ** 2).sum()
     return value, draws[np.isfinite(draws)], max(float(effective), 2.0)
+
+
+@lru_cache(maxsize=8)
+def _picks(units: int) -> np.ndarray:
+    """How often each resample picks each unit: [units, resamples]."""
+    picks = np.random.default_rng(0).integers(units, size=(RESAMPLES, units))
+    counts = np.zeros((units, RESAMPLES))
+    np.add.at(counts, (picks, np.arange(RESAMPLES)[:, None]), 1)
+    return counts
 
 
 def _widening(conversations: float) -> float:

@@ -10,6 +10,7 @@ import pandas as pd
 BUILT_IN = ("baseline", "draft", "ngram", "medusa", "eagle3")
 # Cells that agree in all of these decode the same prompts in the same way.
 SETTING = (
+    "runner",
     "model",
     "dataset",
     "dtype",

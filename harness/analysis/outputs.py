@@ -1,48 +1,78 @@
 """`publish`: every file that is derived from a run's cells."""
 
+import hashlib
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
 from harness.analysis import store, tables
 from harness.analysis.labels import full_labels, is_lossy
+from harness.analysis.plan import PLAN_FILE
 from harness.analysis.results import Folder, Results, load
 from harness.analysis.specbench import answers
 
-# Lists what was last published, so that a figure that no longer applies goes, and a user's own file stays.
+# A hash of the sources, and then the files last published: a figure that no longer applies goes, and a user's
+# own file stays.
 LEDGER = ".published"
+REPORT = "report.html"
 
 
-def publish(output_dir: Folder) -> Results:
-    """Rebuild a run's tables, plots and report from its cells."""
+def publish(
+    output_dir: Folder, *, report: bool = True, force: bool = False, say: Callable[[str], object] = str
+) -> Results:
+    """Bring a run's tables up to date with its cells, and with `report` its plots and report too.
+
+    Without `force`, files that are up to date are left alone. `say` is told of any work before it starts.
+    """
     folder = Path(output_dir).expanduser()
     store.read_manifest(folder)
     # Loading under the lock means that the last process to publish has seen every cell.
     with store.lock(folder, "publish"):
+        sources = _sources(folder)
         results = load(folder)
-        write_outputs(results, folder)
+        stamp, *names = _ledger(folder) or [""]
+        whole = all((folder / name).exists() for name in names) and (not report or REPORT in names)
+        if force or stamp != sources or not whole:
+            say("Writing the tables, plots and report" if report else "Writing the tables")
+            write_outputs(results, folder, report, sources)
     return results
 
 
-def write_outputs(results: Results, folder: Path) -> None:
+def write_outputs(results: Results, folder: Path, report: bool = True, sources: str = "") -> None:
     """Write everything derived from `results`, each file whole or not at all."""
     written = []
-    for name, content in _files(results):
+    for name, content in chain(_tables(results), _report(results) if report else ()):
         with store.replacing(folder / name) as path:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         written.append(name)
-    ledger = folder / LEDGER
-    stale = set(ledger.read_text(encoding="utf-8").splitlines() if ledger.exists() else ()) - set(written)
-    for path in (*folder.glob("plots/*"), *folder.glob("specbench/*")):
+    stale = set(_ledger(folder)) - set(written)
+    for path in (*folder.glob("plots/*"), *folder.glob("specbench/*"), *folder.glob(REPORT)):
         if path.relative_to(folder).as_posix() in stale:
             path.unlink()
-    ledger.write_text("".join(f"{name}\n" for name in written), encoding="utf-8")
+    with store.replacing(folder / LEDGER) as path:
+        path.write_text("".join(f"{line}\n" for line in (sources, *written)), encoding="utf-8")
 
 
-def _files(results: Results) -> Iterator[tuple[str, str | bytes]]:
-    from harness.analysis import figures, page  # Matplotlib is slow to import, and `load` does not need it
+def _ledger(folder: Path) -> list[str]:
+    path = folder / LEDGER
+    return path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
 
+
+def _sources(folder: Path) -> str:
+    """A hash of all that the outputs follow from. Running a finished sweep again changes only `created`."""
+    manifest = store.read_manifest(folder) | {"created": None}
+    digest = hashlib.sha256(json.dumps([folder.resolve().name, manifest], sort_keys=True).encode())
+    code = (path for path in Path(__file__).parent.rglob("*.*") if path.suffix != ".pyc")
+    for path in (*sorted(code), *sorted(folder.glob("cells/[!.]*/*.*")), *folder.glob(PLAN_FILE)):
+        with store.reading(path):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
     yield "summary.csv", tables.csv_text(results.summary)
     for name in ("summary", *store.SCHEMAS):
         yield f"{name}.parquet", getattr(results, name).to_parquet(index=False, compression="zstd")
@@ -63,8 +93,13 @@ def _files(results: Results) -> Iterator[tuple[str, str | bytes]]:
         name = f"{cell}-lossy" if cell in lossy else cell
         rounds = results.rounds[results.rounds["cell"] == cell]
         yield f"specbench/{quote(name, safe='=,+@')}.jsonl", answers(name, requests, rounds, time.time())
+
+
+def _report(results: Results) -> Iterator[tuple[str, str | bytes]]:
+    from harness.analysis import figures, page  # Matplotlib is slow to import, and `load` does not need it
+
     images = figures.render(results)
     for name, image in images.items():
         yield f"plots/{name}.png", image.png
         yield f"plots/{name}.pdf", image.pdf
-    yield "report.html", page.report(results, images)
+    yield REPORT, page.report(results, images)

@@ -21,7 +21,7 @@ Folder = str | os.PathLike[str]
 LEADING = (
     *("cell", "strategy", "tree", "draft_length", "dataset", "batch_size", "verify", "kernels", "status"),
     *("reason", "acceptance_rate", "accepted_length", "tokens_per_s"),
-    *("speedup", "speedup_low", "speedup_high", "lossless"),
+    *("speedup", "speedup_low", "speedup_high", "lossless", "runner"),
 )
 _FACTS = fields(store.CellFacts)
 _NULLABLE_NUMBERS = [fact.name for fact in _FACTS if fact.type in (int | None, float | None)]
@@ -150,6 +150,7 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
                 "notes": "\n".join(facts.notes),
                 "overrides": shlex.join(facts.overrides),
                 "options": json.dumps(facts.options, sort_keys=True),
+                "runner_options": json.dumps(facts.runner_options, sort_keys=True),
             }
             cells.append(asdict(facts) | flattened | origin)
     for cell, setting in zip(cells, labels.settings(cells), strict=True):

@@ -32,6 +32,8 @@ class CellFacts:
 
     cell: str  # also its folder's name
     strategy: str
+    runner: str = "engine"
+    runner_options: Mapping[str, Any] = field(default_factory=dict)  # {"answers": "recorded"}
     tree: str | None = None
     draft_length: int | None = None
     nodes: int | None = None
@@ -53,7 +55,7 @@ class CellFacts:
     ignore_eos: bool = False
     repeats: int = 1
     verify: str | None = None
-    kernels: str = ""
+    kernels: str | None = None
     graphs: str | None = None
     status: Literal["ok", "skipped", "failed"] = "ok"
     reason: str = ""
@@ -85,15 +87,33 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestRow(Turn):
+class Timing(Turn):
+    """A request's times, or nulls from a runner that takes none."""
+
+    prefill_s: float | None = None
+    decode_s: float | None = None  # the wall time of its rounds
+    share_s: float | None = None  # the same, with each round's time divided among its live requests
+    shared_variance: float = 0.0  # see intervals.shared_variance
+    # Its decoding in a few slices of successive rounds. A runner that sees no rounds gives one slice.
+    slice_began: Sequence[float] | None = None  # by the wall clock
+    slice_s: Sequence[float] | None = None  # their sum is share_s
+    slice_rounds: Sequence[int] | None = None  # or tokens, where rounds cannot be counted
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output(Turn):
     category: str
     prompt_tokens: int
     output_ids: Sequence[int]
     finish_reason: str
-    prefill_s: float
-    decode_s: float  # the wall time of its rounds
-    share_s: float  # the same, with each round's time divided among its live requests
-    shared_variance: float = 0.0  # see intervals.shared_variance
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestRow(Timing, _Output):
+    # Only from a runner that stores no rounds but can count them. `rounds` leaves out the prefill.
+    rounds: int | None = None
+    drafted: int | None = None
+    accepted: int | None = None
     reused_tokens: int = 0
     prompt_text: str | None = None
     output_text: str | None = None
@@ -111,20 +131,16 @@ class RoundRow(Turn):
     path: Sequence[int] = ()  # the rank of each accepted node among its siblings
     rejected: int | None = None
     rejected_text: str | None = None
-    seconds: float  # of the whole round, however many requests shared it
+    seconds: float | None = None  # of the whole round, however many requests shared it
     live: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairRow(Turn):
+class PairRow(Timing):
     """The baseline's timing of a request, taken between this cell's own."""
 
     category: str
     tokens: int  # emitted in rounds, so without the first
-    prefill_s: float
-    decode_s: float
-    share_s: float
-    shared_variance: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +163,7 @@ class CellRecord:
 
 
 _SCALARS: dict[Any, Any] = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_ARROW = _SCALARS | {Sequence[int]: pa.list_(pa.int64()), Sequence[str]: pa.list_(pa.string())}
+_ARROW = _SCALARS | {Sequence[kind]: pa.list_(arrow) for kind, arrow in _SCALARS.items()}  # type: ignore[valid-type]
 _ARROW |= {kind | None: arrow for kind, arrow in _ARROW.items()}
 _ROWS = {"requests": RequestRow, "rounds": RoundRow, "pairs": PairRow, "divergences": DivergenceRow}
 SCHEMAS = {name: pa.schema([(f.name, _ARROW[f.type]) for f in fields(row)]) for name, row in _ROWS.items()}

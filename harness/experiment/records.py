@@ -17,6 +17,7 @@ from harness.experiment.lossless import Verdict
 from harness.experiment.measure import Measurement
 
 SAMPLES = 3  # conversations whose text is kept token by token, for the report
+SLICES = 32  # the most into which a request's decoding is cut, for resampling over time
 
 
 def unmeasured(job: Job, status: Literal["skipped", "failed"], reason: str) -> CellRecord:
@@ -142,11 +143,16 @@ def _placed(repeats: Sequence[Sequence[Completion]]) -> Iterator[tuple[dict[str,
 
 def _timing(completion: Completion) -> dict[str, Any]:
     rounds = completion.rounds
+    size = 1 + len(rounds) // SLICES
+    slices = [rounds[start : start + size] for start in range(0, len(rounds), size)]
     return {
         "prefill_s": completion.prefill_s,
         "decode_s": completion.decode_s,
         "share_s": completion.share_s,
         "shared_variance": shared_variance([r.seconds for r in rounds], [r.live for r in rounds]),
+        "slice_began": [part[0].began for part in slices],
+        "slice_s": [sum(record.seconds / record.live for record in part) for part in slices],
+        "slice_rounds": [len(part) for part in slices],
     }
 
 

@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 
-from harness.analysis import intervals
 from harness.analysis.intervals import ratio_interval, share_interval, shared_variance
 
 
@@ -36,8 +35,7 @@ def coverage(count, trials):
 
 
 @pytest.mark.parametrize("count", [3, 6, 24])
-def test_intervals_cover_the_truth_even_with_few_conversations(count, monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 200)
+def test_intervals_cover_the_truth_even_with_few_conversations(count):
     covered = coverage(count, trials=300)
     assert covered.min() >= 0.91
     assert covered.max() < 1
@@ -54,8 +52,7 @@ def test_pairing_cancels_drift_and_shows_a_slowdown_of_ten_percent():
 
 
 @pytest.mark.parametrize(("batch", "waves"), [(4, 1), (8, 2), (16, 3)])
-def test_intervals_cover_the_truth_where_a_batch_shares_its_timing_noise(batch, waves, monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 100)
+def test_intervals_cover_the_truth_where_a_batch_shares_its_timing_noise(batch, waves):
     rng, covered = np.random.default_rng(batch), 0
     for _ in range(200):
         sides = rng.lognormal(0, 0.2, (2, waves, 32))

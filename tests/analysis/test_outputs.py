@@ -4,6 +4,9 @@ import csv
 import html
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import matplotlib
 import pandas as pd
@@ -170,3 +173,35 @@ def test_the_command_compares_runs_without_touching_their_reports(tmp_path, caps
     assert report.main([str(tmp_path / "absent")]) == 2
     errors = capsys.readouterr().err
     assert "own report would be lost" in errors and "absent is not a run" in errors
+
+
+def test_publishing_does_only_what_is_asked_and_out_of_date(tmp_path):
+    def said(**options):
+        lines = []
+        publish(tmp_path, say=lines.append, **options)
+        return lines
+
+    store(tmp_path, "ngram", status="skipped")
+    assert said(report=False) == ["Writing the tables"]
+    assert not (tmp_path / "report.html").exists()
+    assert said(report=False) == []
+    assert said() == ["Writing the tables, plots and report"]
+    stored.update_manifest(tmp_path, {"created": "later"})
+    assert said() == said(report=False) == []
+    (tmp_path / "summary.csv").unlink()
+    assert said()
+    assert said(force=True)
+    store(tmp_path, "ngram", status="failed")
+    assert said(report=False)
+    assert "failed" in (tmp_path / "summary.csv").read_text()
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_loading_and_printing_import_nothing_slow():
+    script = (
+        "import sys, harness; print(harness.load('results/reference/quickstart'));"
+        "sys.exit(' '.join({'matplotlib', 'scipy.stats', 'torch'} & set(sys.modules)) or 0)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, capture_output=True, cwd=Path(__file__).parents[2]
+    )
