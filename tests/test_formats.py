@@ -102,6 +102,8 @@ def test_newer_ranks_and_plans_are_refused(tmp_path):
 
 def test_fields_and_columns_that_a_later_release_adds_are_no_obstacle(tmp_path):
     old, new = RUNS[-1] / "planned", shutil.copytree(RUNS[-1] / "planned", tmp_path / "planned")
+    for file in new.rglob(store.CHECKSUMS):
+        file.unlink()
     for file in new.rglob("*.json"):
         file.write_text(json.dumps(read(file) | {"later": 1}))
     for file in new.rglob("*.parquet"):

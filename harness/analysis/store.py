@@ -4,6 +4,7 @@ Only settings and raw observations are stored: every metric is derived on loadin
 by one rename, so a running or killed sweep always opens, and processes can share an output folder.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from pydantic import TypeAdapter
 from harness.errors import UserError
 
 FORMAT_VERSION = 1
+CHECKSUMS = "SHA256SUMS"  # of a cell's other files, as `sha256sum` writes them. The first release wrote none.
 CELL_NAME = re.compile(r"\w[\w.,=+@-]*")
 
 
@@ -184,7 +186,9 @@ def write_cell(output_dir: str | Path, record: CellRecord) -> Path:
         (staging / "config.yaml").write_text(record.config, encoding="utf-8")
         for name, schema in SCHEMAS.items():
             table = pa.Table.from_pylist([vars(row) for row in getattr(record, name)], schema)
-            pq.write_table(table, staging / f"{name}.parquet", compression="zstd")
+            pq.write_table(table, staging / f"{name}.parquet", compression="zstd", write_page_checksum=True)
+        lines = [_checksum(path.name, path.read_bytes()) for path in sorted(staging.iterdir())]
+        (staging / CHECKSUMS).write_bytes(b"".join(lines))
         with lock(output_dir):
             if folder.exists():
                 folder.rename(retired)
@@ -232,31 +236,52 @@ def check_version(content: Any, path: Path) -> None:
 
 def cell_names(output_dir: str | Path) -> list[str]:
     """The cells stored so far."""
-    found = Path(output_dir).glob("cells/*/cell.json")
-    return sorted(path.parent.name for path in found if CELL_NAME.fullmatch(path.parent.name))
+    found = Path(output_dir).glob("cells/*/")
+    return sorted(path.name for path in found if CELL_NAME.fullmatch(path.name))
+
+
+def damage(output_dir: str | Path, cell: str) -> str | None:
+    """What is wrong with a stored cell, or None if it is intact."""
+    try:
+        read_facts(output_dir, cell)
+        read_config(output_dir, cell)
+        for name in SCHEMAS:
+            read_table(output_dir, cell, name)
+    except UserError as error:
+        return str(error).splitlines()[0]
+    return None
 
 
 def read_facts(output_dir: str | Path, cell: str) -> CellFacts:
-    path = Path(output_dir, "cells", cell, "cell.json")
-    with reading(path):
-        return _FACTS.validate_json(path.read_bytes())
+    with _checked(output_dir, cell, "cell.json") as content:
+        facts = _FACTS.validate_json(content)
+    if facts.cell != cell:
+        raise UserError(
+            f"{Path(output_dir, 'cells', cell)} holds the cell {facts.cell}, so it was copied or renamed.\n"
+            "Give it that name again, or move it out of cells/."
+        )
+    return facts
+
+
+def read_config(output_dir: str | Path, cell: str) -> str:
+    with _checked(output_dir, cell, "config.yaml") as content:
+        return content.decode()
 
 
 def read_table(output_dir: str | Path, cell: str, name: str) -> pa.Table:
     """One of a cell's tables, named as in SCHEMAS."""
-    path = Path(output_dir, "cells", cell, f"{name}.parquet")
-    with reading(path), pq.ParquetFile(path) as file:
-        return file.read(use_threads=False)
+    with _checked(output_dir, cell, f"{name}.parquet") as content:
+        return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(
+            use_threads=False
+        )
 
 
 def read_cell(output_dir: str | Path, cell: str) -> CellRecord:
-    config = Path(output_dir, "cells", cell, "config.yaml")
     tables = {
         name: [row(**values) for values in known_rows(read_table(output_dir, cell, name), SCHEMAS[name])]
         for name, row in _ROWS.items()
     }
-    with reading(config):
-        return CellRecord(read_facts(output_dir, cell), config.read_text(encoding="utf-8"), **tables)
+    return CellRecord(read_facts(output_dir, cell), read_config(output_dir, cell), **tables)
 
 
 def known_rows(table: pa.Table, schema: pa.Schema) -> list[dict[str, Any]]:
@@ -284,8 +309,23 @@ def replacing(path: Path) -> Iterator[Path]:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {error}\nRestore the file, or make it again.") from error
+
+
+@contextmanager
+def _checked(output_dir: str | Path, cell: str, name: str) -> Iterator[bytes]:
+    """The content of a cell's file. Parquet's own checksums cover its pages, but not its footer."""
+    path = Path(output_dir, "cells", cell, name)
+    with reading(path):
+        content, checksums = path.read_bytes(), path.with_name(CHECKSUMS)
+        if checksums.exists() and _checksum(name, content) not in checksums.read_bytes():
+            raise ValueError(f"it does not match {CHECKSUMS}, so it has changed since it was stored.")
+        yield content
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return f"{hashlib.sha256(content).hexdigest()}  {name}\n".encode()
 
 
 def _hidden_sibling(path: Path) -> Path:

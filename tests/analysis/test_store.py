@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -84,6 +85,44 @@ def test_a_damaged_file_is_named(tmp_path, file):
     store.write_cell(tmp_path, record())
     (tmp_path / file).write_bytes(b"\xff\x00 damaged")
     with pytest.raises(UserError, match=file):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "file", ["cell.json", "config.yaml", "SHA256SUMS", *map("{}.parquet".format, store.SCHEMAS)]
+)
+def test_a_flipped_bit_is_found_anywhere_in_a_cell(tmp_path, file):
+    path = store.write_cell(tmp_path, record()) / file
+    whole = path.read_bytes()
+    assert store.damage(tmp_path, "ngram") is None
+    for place in range(0, len(whole), 1 + len(whole) // 15):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert "does not match SHA256SUMS" in store.damage(tmp_path, "ngram")
+
+
+def test_parquet_checks_its_own_pages_too(tmp_path):
+    folder = store.write_cell(tmp_path, record())
+    (folder / "SHA256SUMS").unlink()
+    assert store.damage(tmp_path, "ngram") is None
+    content = (folder / "rounds.parquet").read_bytes()
+    (folder / "rounds.parquet").write_bytes(content.replace(b"007", b"006", 1))
+    with pytest.raises(UserError, match=r"rounds\.parquet.*checksum"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["cell.json", "pairs.parquet"])
+def test_a_cell_that_lacks_a_file_is_damaged(tmp_path, file):
+    (store.write_cell(tmp_path, record()) / file).unlink()
+    assert file in store.damage(tmp_path, "ngram")
+    with pytest.raises(UserError, match=file):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("action", [shutil.copytree, shutil.move])
+def test_a_copied_or_renamed_cell_is_not_another_row(tmp_path, action):
+    action(store.write_cell(tmp_path, record()), tmp_path / "cells/other")
+    assert "copied or renamed" in store.damage(tmp_path, "other")
+    with pytest.raises(UserError, match="other holds the cell ngram"):
         load(tmp_path)
 
 
