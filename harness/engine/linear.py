@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from harness.engine.pages import MappedFiles
+from harness.engine.mapped_files import MappedFiles
 from spec_kernels.cpu import PackedMatrix
 
 _HALF = (torch.bfloat16, torch.float16)

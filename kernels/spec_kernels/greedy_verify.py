@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spec_kernels import host, winners
-from spec_kernels.launch import jit, run, tl, view
+from spec_kernels import chunked_argmax, host
 from spec_kernels.verdict import Verdict
 
 
@@ -37,20 +36,4 @@ def _walk(logits: Tensor, tokens: Tensor, parents: Tensor, depth: int) -> Verdic
     return Verdict(*map(torch.tensor, zip(*verdicts, strict=True)))
 
 
-@jit
-def _argmax_kernel(
-    logits: tl.tuple, chunks: tl.tuple, count: tl.tensor, V: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    row = tl.program_id(0)
-    ids = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    winners.store_chunk(chunks, row, winners.load_row(logits, row // count, row % count, ids, V), ids)
-
-
-def launch(logits: Tensor, tokens: Tensor, parents: Tensor, depth: int) -> Verdict:
-    batch, count, vocabulary = logits.shape
-    width, across = winners.chunking(vocabulary)
-    chunks = winners.empty(logits, count)
-    run(
-        _argmax_kernel, logits.device, (batch * count, across), view(logits), chunks, count, vocabulary, width
-    )
-    return winners.descend(chunks, tokens, parents, depth)
+launch = chunked_argmax.descend

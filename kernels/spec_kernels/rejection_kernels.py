@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spec_kernels import winners
+from spec_kernels import chunked_argmax
 from spec_kernels.launch import at, constant, jit, padded, run, tl, view
 from spec_kernels.noise import ACCEPT, EMIT, kernel_gumbel, kernel_uniform
 from spec_kernels.verdict import Verdict
@@ -20,8 +20,8 @@ _LIFT = constant(2.0**60)
 
 
 @jit
-def _draft(q: tl.tuple, request: tl.tensor, node: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(at(q, (request, node, ids)), live, 0.0).to(tl.float32) * _LIFT
+def _draft(q: tl.tuple, row: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(at(q, (row, ids)), live, 0.0).to(tl.float32) * _LIFT
 
 
 @jit
@@ -48,14 +48,14 @@ def _sums_kernel(
     logits, q, tokens, parents, _, _ = inputs
     row, chunk = tl.program_id(0), tl.program_id(1)
     request, node = row // count, row % count
-    _nodes, node_tokens, node_parents = winners.load_tree(tokens, parents, request, count, NODES)
+    _nodes, node_tokens, node_parents = chunked_argmax.load_tree(tokens, parents, request, count, NODES)
     children = (node_parents == node) & (node_tokens >= 0)
     if _any(children):
         ids = chunk * WIDTH + tl.arange(0, WIDTH)
-        scores = winners.load_row(logits, request, node, ids, V) / temperature
+        scores = chunked_argmax.load_row(logits, row, ids, V) / temperature
         peak = tl.maximum(tl.max(scores, 0), -3e38)
         # Summed rather than taken from 1, which would cancel when the children hold nearly all of q.
-        spare = _draft(q, request, node, ids, ids < V)
+        spare = _draft(q, row, ids, ids < V)
         children = children & (node_tokens // WIDTH == chunk)
         while _any(children):
             token = tl.max(tl.where(children, node_tokens, -1), 0)
@@ -86,8 +86,8 @@ def _judge_kernel(
     logits, q, tokens, parents, keys, positions = inputs
     row = tl.program_id(0)
     request, node = row // count, row % count
-    nodes, node_tokens, node_parents = winners.load_tree(tokens, parents, request, count, NODES)
-    level = winners.level_of(parents + request * count, node, depth)
+    nodes, node_tokens, node_parents = chunked_argmax.load_tree(tokens, parents, request, count, NODES)
+    level = chunked_argmax.level_of(parents + request * count, node, depth)
     pending = (node_parents == node) & (node_tokens >= 0)
     successor = node
     c = 0.0
@@ -102,9 +102,9 @@ def _judge_kernel(
         tl.store(residuals + row * 4 + 2, peak)
         tl.store(residuals + row * 4 + 3, mass)
 
-        wanted = winners.load_row(logits, request, node, tl.where(pending, node_tokens, 0), V)
+        wanted = chunked_argmax.load_row(logits, row, tl.where(pending, node_tokens, 0), V)
         wanted = tl.exp(wanted / temperature - peak) / mass
-        offered = _draft(q, request, node, node_tokens, pending)
+        offered = _draft(q, row, node_tokens, pending)
         unseen = pending
         while _any(unseen):  # a repeated token was no draw, and neither was one outside q's support
             first = nodes == tl.min(tl.where(unseen, nodes, NODES), 0)
@@ -131,8 +131,8 @@ def _judge_kernel(
                 summed = tl.zeros([WIDTH], tl.float32)
                 for start in range(0, V, WIDTH):
                     ids = start + tl.arange(0, WIDTH)
-                    p = tl.exp(winners.load_row(logits, request, node, ids, V) / temperature - peak) / mass
-                    summed += tl.maximum(p - c * _draft(q, request, node, ids, ids < V), 0.0)
+                    p = tl.exp(chunked_argmax.load_row(logits, row, ids, V) / temperature - peak) / mass
+                    summed += tl.maximum(p - c * _draft(q, row, ids, ids < V), 0.0)
                 new_z = tl.sum(summed, 0)
                 c = tl.where(new_z > 0, c, earlier_c)
                 z = tl.where(new_z > 0, new_z, z)
@@ -166,24 +166,23 @@ def _draw_kernel(
         node = successor
     tl.store(verdict[1] + request, accepted, writes)
 
-    ids = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    row, ids = request * count + node, tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     noise = kernel_gumbel(tl.load(keys + request), tl.load(positions + request) + accepted, EMIT, ids)
-    scores = winners.load_row(logits, request, node, ids, V) / temperature
-    residual = residuals + (request * count + node) * 4
+    scores = chunked_argmax.load_row(logits, row, ids, V) / temperature
     for back in tl.static_range(2):
-        c = tl.load(residual + back)
+        c = tl.load(residuals + row * 4 + back)
         logs = scores  # with nothing rejected, exactly the baseline's draw
         if c > 0:
-            p = tl.exp(scores - tl.load(residual + 2)) / tl.load(residual + 3)
-            logs = tl.log(tl.maximum(p - c * _draft(q, request, node, ids, ids < V), 0.0))
-        winners.store_chunk(chunks, request * 2 + back, logs + noise, ids)
+            p = tl.exp(scores - tl.load(residuals + row * 4 + 2)) / tl.load(residuals + row * 4 + 3)
+            logs = tl.log(tl.maximum(p - c * _draft(q, row, ids, ids < V), 0.0))
+        chunked_argmax.store_chunk(chunks, request * 2 + back, logs + noise, ids)
 
 
 @jit
 def _bonus_kernel(chunks: tl.tuple, bonus: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> None:
     request = tl.program_id(0)
-    best, token = winners.reduce_row(chunks, request * 2, CHUNKS, LANES)
-    fallback = winners.reduce_row(chunks, request * 2 + 1, CHUNKS, LANES)[1]
+    best, token = chunked_argmax.reduce_row(chunks, request * 2, CHUNKS, LANES)
+    fallback = chunked_argmax.reduce_row(chunks, request * 2 + 1, CHUNKS, LANES)[1]
     tl.store(bonus + request, tl.where(best > -float("inf"), token, fallback))
 
 
@@ -199,11 +198,11 @@ def launch(
 ) -> Verdict:
     """As the twin, but tokens, parents, keys and positions must be contiguous."""
     device, (batch, count, size) = logits.device, logits.shape
-    width, across = winners.chunking(size)
-    inputs = (view(logits), view(q), tokens, parents, keys, positions)
+    width, across = chunked_argmax.chunking(size)
+    inputs = (view(logits.flatten(0, 1)), view(q.flatten(0, 1)), tokens, parents, keys, positions)
     sums = logits.new_empty(batch, count, across, 3, dtype=torch.float32)
     successors, residuals = sums.new_empty(batch, count, dtype=torch.int32), sums.new_empty(batch, count, 4)
-    chunks, verdict = winners.empty(logits, 2), Verdict.empty(tokens, depth)
+    chunks, verdict = chunked_argmax.empty(logits, 2), Verdict.empty(tokens, depth)
     nodes, lanes, stride = padded(count), padded(across), min(padded(size), 16384)
     run(_sums_kernel, device, (batch * count, across), inputs, sums, count, temperature, size, nodes, width)
     judging = (sums, successors, residuals, count, depth, temperature, size, nodes, across, lanes, stride)

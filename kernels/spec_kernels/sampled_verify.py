@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spec_kernels import host, rejection, rejection_kernels, winners
-from spec_kernels.launch import jit, run, tl, view
-from spec_kernels.noise import EMIT, Purpose, gumbel, kernel_gumbel
+from spec_kernels import chunked_argmax, host, rejection, rejection_kernels
+from spec_kernels.noise import Purpose, gumbel
 from spec_kernels.verdict import Verdict
 
 
@@ -42,30 +41,6 @@ def twin(
         path.append(node)
 
 
-@jit
-def _match_kernel(
-    logits: tl.tuple,
-    chunks: tl.tuple,
-    parents: tl.tensor,
-    keys: tl.tensor,
-    positions: tl.tensor,
-    count: tl.tensor,
-    depth: tl.tensor,
-    temperature: tl.tensor,
-    V: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Draw at every node at once. Nodes of one depth share their noise: at most one of them is reached."""
-    row = tl.program_id(0)
-    request, node = row // count, row % count
-    ids = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    scores = winners.load_row(logits, request, node, ids, V) / temperature
-    position = tl.load(positions + request) + winners.level_of(parents + request * count, node, depth)
-    winners.store_chunk(
-        chunks, row, scores + kernel_gumbel(tl.load(keys + request), position, EMIT, ids), ids
-    )
-
-
 def launch(
     logits: Tensor,
     tokens: Tensor,
@@ -77,24 +52,7 @@ def launch(
     q: Tensor | None = None,
 ) -> Verdict:
     tokens, parents, keys, positions = (tensor.contiguous() for tensor in (tokens, parents, keys, positions))
-    if q is not None:
-        return rejection_kernels.launch(
-            logits, tokens, parents, depth, float(temperature), keys, positions, q
-        )
-    batch, count, vocabulary = logits.shape
-    width, across = winners.chunking(vocabulary)
-    chunks = winners.empty(logits, count)
-    args = (
-        view(logits),
-        chunks,
-        parents,
-        keys,
-        positions,
-        count,
-        depth,
-        float(temperature),
-        vocabulary,
-        width,
-    )
-    run(_match_kernel, logits.device, (batch * count, across), *args)
-    return winners.descend(chunks, tokens, parents, depth)
+    draw = (float(temperature), keys, positions)
+    if q is None:
+        return chunked_argmax.descend(logits, tokens, parents, depth, *draw)
+    return rejection_kernels.launch(logits, tokens, parents, depth, *draw, q)

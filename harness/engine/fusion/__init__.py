@@ -1,5 +1,5 @@
-"""Swaps a model's layers for lean ones that behave the same. No model file is copied, and no name trusted."""
+"""Replaces a model's layers with fused ones that behave the same, whatever they are named."""
 
-from harness.engine.fusion.swaps import fuse
+from harness.engine.fusion.replacement import fuse
 
 __all__ = ["fuse"]

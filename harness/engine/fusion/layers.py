@@ -1,4 +1,4 @@
-"""The lean layers. Each is called as the transformers layer that it replaces."""
+"""The fused layers. Each is called as the transformers layer that it replaces."""
 
 from typing import Any
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spec_kernels.launch import at, cdiv, jit, padded, run, tl
+from spec_kernels.launch import at, cdiv, jit, padded, run, tl, view
+from spec_kernels.noise import EMIT, kernel_gumbel
 from spec_kernels.verdict import Verdict
 
 
@@ -26,34 +27,32 @@ def empty(logits: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 @jit
-def load_row(
-    rows: tl.tuple, request: tl.tensor, node: tl.tensor, ids: tl.tensor, V: tl.constexpr
-) -> tl.tensor:
-    """Float32 logits of rows [B, N, V], and -inf beyond the vocabulary."""
-    return tl.where(ids < V, tl.load(at(rows, (request, node, ids)), ids < V).to(tl.float32), -float("inf"))
+def load_row(rows: tl.tuple, row: tl.tensor, ids: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Float32 logits of rows [B * N, V], and -inf beyond the vocabulary."""
+    return tl.where(ids < V, tl.load(at(rows, (row, ids)), ids < V).to(tl.float32), -float("inf"))
 
 
 @jit
-def _winner(scores: tl.tensor, ids: tl.tensor) -> tl.tuple:
+def best_of(scores: tl.tensor, ids: tl.tensor) -> tl.tuple:
     scores = tl.where(scores != scores, float("inf"), scores)  # NaN wins, as in torch, so the id is valid
     best = tl.max(scores, 0)
     return best, tl.min(tl.where(scores == best, ids, 2**31 - 1), 0)
 
 
 @jit
-def store_chunk(winners: tl.tuple, row: tl.tensor, scores: tl.tensor, ids: tl.tensor) -> None:
+def store_chunk(chunks: tl.tuple, row: tl.tensor, scores: tl.tensor, ids: tl.tensor) -> None:
     """The first stage. The grid's second axis counts chunks."""
-    best, token = _winner(scores, ids)
+    best, token = best_of(scores, ids)
     cell = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(winners[0] + cell, best)
-    tl.store(winners[1] + cell, token)
+    tl.store(chunks[0] + cell, best)
+    tl.store(chunks[1] + cell, token)
 
 
 @jit
-def reduce_row(winners: tl.tuple, row: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def reduce_row(chunks: tl.tuple, row: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """The second stage: the row's best score and its lowest id."""
     cells = row * CHUNKS + tl.minimum(tl.arange(0, LANES), CHUNKS - 1)
-    return _winner(tl.load(winners[0] + cells), tl.load(winners[1] + cells))
+    return best_of(tl.load(chunks[0] + cells), tl.load(chunks[1] + cells))
 
 
 @jit
@@ -77,8 +76,31 @@ def level_of(parents: tl.tensor, node: tl.tensor, depth: tl.tensor) -> tl.tensor
 
 
 @jit
+def _argmax_kernel(
+    logits: tl.tuple,
+    chunks: tl.tuple,
+    parents: tl.tensor,
+    temperature: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    depth: tl.tensor,
+    V: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    ids = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    scores = load_row(logits, row, ids, V)
+    if keys is not None:  # Nodes of one depth share their noise: at most one of them is reached.
+        request = row // count
+        position = tl.load(positions + request) + level_of(parents + request * count, row % count, depth)
+        scores = scores / temperature + kernel_gumbel(tl.load(keys + request), position, EMIT, ids)
+    store_chunk(chunks, row, scores, ids)
+
+
+@jit
 def _descend_kernel(
-    winners: tl.tuple,
+    chunks: tl.tuple,
     tokens: tl.tensor,
     parents: tl.tensor,
     verdict: tl.tuple,
@@ -95,19 +117,30 @@ def _descend_kernel(
     accepted = 0
     for level in range(depth):
         tl.store(path + level, node)
-        choice = reduce_row(winners, request * count + node, CHUNKS, LANES)[1]
+        choice = reduce_row(chunks, request * count + node, CHUNKS, LANES)[1]
         child = tl.min(tl.where((node_parents == node) & (node_tokens == choice), nodes, NODES), 0)
         accepted += (child < NODES).to(tl.int32)
         node = tl.where(child < NODES, child, node)
     tl.store(path + depth, node)
     tl.store(verdict[1] + request, accepted)
-    tl.store(verdict[2] + request, reduce_row(winners, request * count + node, CHUNKS, LANES)[1])
+    tl.store(verdict[2] + request, reduce_row(chunks, request * count + node, CHUNKS, LANES)[1])
 
 
-def descend(winners: tuple[Tensor, Tensor], tokens: Tensor, parents: Tensor, depth: int) -> Verdict:
-    """Walk down from the root while a node's winning token is one of its children."""
-    batch, count, chunks = winners[0].shape
-    verdict = Verdict.empty(tokens, depth)
-    args = (winners, tokens.contiguous(), parents.contiguous(), tuple(verdict), count, depth)
-    run(_descend_kernel, tokens.device, (batch,), *args, padded(count), chunks, padded(chunks), num_warps=1)
+def descend(
+    logits: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    depth: int,
+    temperature: float | None = None,
+    keys: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> Verdict:
+    """Walk down from the root while a node's likeliest token, or with `keys` its draw, is a child."""
+    batch, count, size = logits.shape
+    width, across = chunking(size)
+    chunks, verdict, parents = empty(logits, count), Verdict.empty(tokens, depth), parents.contiguous()
+    args = (view(logits.flatten(0, 1)), chunks, parents, temperature, keys, positions, count, depth)
+    run(_argmax_kernel, tokens.device, (batch * count, across), *args, size, width)
+    args = (chunks, tokens.contiguous(), parents, tuple(verdict), count, depth)
+    run(_descend_kernel, tokens.device, (batch,), *args, padded(count), across, padded(across), num_warps=1)
     return verdict

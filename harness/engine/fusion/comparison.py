@@ -68,7 +68,7 @@ class Call:
         return layer(*self.args, **self.kwargs)
 
 
-def trial_pass(module: nn.Module, step: Step | Survey, device: torch.device) -> Tensor:
+def short_pass(module: nn.Module, step: Step | Survey, device: torch.device) -> Tensor:
     """The last logits of a chain of TOKENS."""
     ids = torch.arange(TOKENS, device=device)[None]
     return module(input_ids=ids % 2, position_ids=ids, use_cache=False, logits_to_keep=1, step=step).logits
@@ -84,7 +84,7 @@ def observe_calls(module: nn.Module, survey: Survey, device: torch.device) -> di
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
             hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name), with_kwargs=True))
-        trial_pass(module, survey, device)
+        short_pass(module, survey, device)
     return calls
 
 

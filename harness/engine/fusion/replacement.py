@@ -1,4 +1,4 @@
-"""Names only suggest a lean layer. It takes the original's place if the two agree on a trial."""
+"""Names only suggest a fused layer. It takes the original's place if the two agree."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,8 +9,16 @@ from torch import Tensor, nn
 from harness.engine.attention import Survey
 from harness.engine.cache import Geometry
 from harness.engine.fusion.blocks import FusedBlock, Lookahead
+from harness.engine.fusion.comparison import (
+    Call,
+    Witness,
+    agree,
+    fresh_step,
+    noise,
+    observe_calls,
+    short_pass,
+)
 from harness.engine.fusion.layers import FusedAttention, FusedMLP, FusedNorm
-from harness.engine.fusion.trial import Call, Witness, agree, fresh_step, noise, observe_calls, trial_pass
 from harness.engine.linear import join
 from spec_kernels import Backend
 from spec_kernels.cpu import Block, Norm, PackedMatrix
@@ -22,7 +30,7 @@ Swap = Callable[[Any, Call, Backend], nn.Module | None]
 def fuse(module: nn.Module, backend: Backend) -> list[str]:
     """Fuses a prepared causal LM that already uses our attention, in place. Returns notes for the cell."""
     if backend.device.type == "meta":
-        return []  # A trial needs values.
+        return []  # A comparison needs values.
     swaps: list[Swap] = [_norm, _mlp, _attention]
     if backend.name == "auto" and backend.device.type == "cpu":
         swaps.append(_block)
@@ -46,10 +54,10 @@ def _swap_layers(
     for name in sorted(calls, key=lambda name: -name.count(".")):
         original = module.get_submodule(name)
         for swap in swaps:
-            if (lean := _attempt(swap, original, calls[name], backend)) is not None:
+            if (fused := _attempt(swap, original, calls[name], backend)) is not None:
                 # A parent may read its child's settings, such as the kind of mask that it takes.
-                vars(lean).update({k: v for k, v in vars(original).items() if not hasattr(lean, k)})
-                module.set_submodule(name, lean.eval())
+                vars(fused).update({k: v for k, v in vars(original).items() if not hasattr(fused, k)})
+                module.set_submodule(name, fused.eval())
 
 
 def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Backend) -> None:
@@ -62,7 +70,7 @@ def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Ba
     def logits(lookahead: Lookahead | None) -> Tensor:
         for block in blocks:
             block.lookahead = lookahead
-        return trial_pass(
+        return short_pass(
             module, fresh_step(backend, geometry, torch.empty(0, dtype=torch.float32)), backend.device
         )
 
@@ -89,8 +97,8 @@ def _children(layer: nn.Module, *spellings: str) -> list[nn.Module]:
     return []
 
 
-def _if_same(lean: nn.Module, original: nn.Module, call: Call) -> nn.Module | None:
-    return lean if agree(lean(call.ladder()), original(call.ladder())) else None
+def _if_same(fused: nn.Module, original: nn.Module, call: Call) -> nn.Module | None:
+    return fused if agree(fused(call.ladder()), original(call.ladder())) else None
 
 
 def _norm(original: Any, call: Call, backend: Backend) -> nn.Module | None:
@@ -99,10 +107,10 @@ def _norm(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         return None
     if (original.weight.shape, original.weight.dtype) != (call.hidden.shape[-1:], call.hidden.dtype):
         return None
-    lean = FusedNorm(original.weight, eps, backend)
+    fused = FusedNorm(original.weight, eps, backend)
     # A LayerNorm subtracts the mean, which wide noise has too little of to show in 16 bits.
     offset = call.ladder().abs()
-    return _if_same(lean, original, call) if agree(lean(offset), original(offset)) else None
+    return _if_same(fused, original, call) if agree(fused(offset), original(offset)) else None
 
 
 def _mlp(original: Any, call: Call, backend: Backend) -> nn.Module | None:
@@ -117,20 +125,20 @@ def _attention(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     if not parts or len(call.args) > 1:
         return None
     witness = Witness()
-    trial = call.stressed(witness)
-    expected, _ = trial(original)
+    stressed = call.stressed(witness)
+    expected, _ = stressed(original)
     [(layer, q, k, v, options)] = witness.seen
-    cos, sin = trial.kwargs["position_embeddings"]
+    cos, sin = stressed.kwargs["position_embeddings"]
     if not cos.shape == sin.shape == q[:, :, 0].shape == v[:, :, 0].shape:
         return None  # It rotates only a part of each head.
     q_norm, k_norm = getattr(original, "q_norm", None), getattr(original, "k_norm", None)
     heads = q.shape[2], k.shape[2], v.shape[2]
-    lean = FusedAttention(join(parts[:-1]), q_norm, k_norm, parts[-1], layer, heads, options)
+    fused = FusedAttention(join(parts[:-1]), q_norm, k_norm, parts[-1], layer, heads, options)
     step = fresh_step(backend, {layer: Geometry(k.shape[2], k.shape[3], v.shape[3])}, q)
-    queries = lean.project(trial.hidden, cos, sin, step)
+    queries = fused.project(stressed.hidden, cos, sin, step)
     keys, values = (cache.transpose(1, 2) for cache in step.cache.layers[layer])
-    output = lean.o_proj(noise(q).flatten(2))
-    return lean if all(map(agree, (queries, keys, values, output), (q, k, v, expected))) else None
+    output = fused.o_proj(noise(q).flatten(2))
+    return fused if all(map(agree, (queries, keys, values, output), (q, k, v, expected))) else None
 
 
 def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
@@ -156,14 +164,14 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         size,
         **attention.options,
     )
-    lean = FusedBlock(block, attention.layer, dict(original.named_children()))
+    fused = FusedBlock(block, attention.layer, dict(original.named_children()))
     geometry = Geometry(attention.heads[1], size, size)
     found, expected = (
         call.stressed(fresh_step(backend, {attention.layer: geometry}, call.hidden))(layer)
-        for layer in (lean, original)
+        for layer in (fused, original)
     )
     # The two run the same kernels, so anything short of identity is a real difference.
-    return lean if isinstance(expected, Tensor) and torch.equal(found, expected) else None
+    return fused if isinstance(expected, Tensor) and torch.equal(found, expected) else None
 
 
 def _as_norm(layer: nn.Module) -> Norm:
