@@ -1,22 +1,20 @@
 """Hydra as a library: its flags, override grammar, sweeps and launchers, without `hydra.main`.
 
 `hydra.main` composes a job only as it starts it, and exits on an error. We need every cell before the first
-runs, and an exception in a notebook. This is the only module that touches Hydra's internals.
+runs, and an exception in a notebook.
 """
 
 import copy
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -24,6 +22,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from harness.config.hydra_internals import Callbacks, open_hydra
 from harness.errors import UserError
 
 
@@ -39,25 +38,25 @@ class Composer:
         if self._args.config_path or self._args.config_name:
             raise UserError("The main config is fixed. Add your own files with --config-dir and +experiment.")
         version.setbase("1.3")
-        search_path = create_config_search_path("pkg://conf")
         self.config_dir = Path(self._args.config_dir).resolve() if self._args.config_dir else None
         if self.config_dir:
             if not self.config_dir.is_dir():
                 raise UserError(f"--config-dir {self._args.config_dir} is not a folder. Check the path.")
-            search_path.prepend("command-line", f"file://{self.config_dir}", anchor="schema")
             import_from(self.config_dir)
-        self._loader = ConfigLoaderImpl(search_path)
-        self._hydra = Hydra("harness", self._loader)
+        self._hydra, self._loader = open_hydra(self.config_dir)
+        self._parse = cache(OverridesParser.create(self._loader).parse_overrides)
         self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.multirun: bool = self._args.multirun
         self.overrides = self.parse(self._args.overrides)
 
     def parse(self, lines: Sequence[str]) -> list[Override]:
-        return OverridesParser.create(self._loader).parse_overrides(list(lines))
+        return [self._parse((line,))[0] for line in lines]
 
     def combinations(self, overrides: Sequence[Override]) -> list[list[Override]]:
         """The product of the swept values. Of two overrides of one key, the later wins."""
-        return [self.parse(lines) for lines in BasicSweeper.split_arguments(list(overrides), None)[0]]
+        axes = {o.get_key_element(): _values(o) for o in overrides}
+        choices = (self.parse([f"{key}={value}" for value in values]) for key, values in axes.items())
+        return [list(combination) for combination in product(*choices)]
 
     def is_choice(self, override: Override) -> bool:
         """Whether it picks a file or configures Hydra, rather than sets one of our values."""
@@ -68,11 +67,12 @@ class Composer:
         return self._loader.get_group_options(group)
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
-        """A fresh config with these choices. Composing is slow, so values are applied to a copy."""
+        """A config with these choices. Composing is slow, so it is a copy, but for its `hydra` node."""
         lines = tuple(str(o.input_line) for o in overrides)
         if lines not in self._composed:
             self._composed[lines] = self._loader.load_configuration(self._name, list(lines), RunMode.MULTIRUN)
-        return copy.deepcopy(self._composed[lines])
+        config = self._composed[lines]
+        return copy.deepcopy(config, {id(config.hydra): config.hydra})
 
     def preset(self, group: str, name: str) -> dict[str, Any]:
         """One file of a group, as written."""
@@ -81,7 +81,11 @@ class Composer:
 
     @staticmethod
     def apply(overrides: Sequence[Override], config: DictConfig) -> None:
-        ConfigLoaderImpl._apply_overrides_to_config(list(overrides), config)
+        """Set each value, whether or not its key exists."""
+        for override in overrides:
+            if override.package is not None:
+                raise UserError(f"{override.input_line} names no config group. Remove the part from @ on.")
+            OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
 
     def answer_flags(self) -> bool:
         """Print what --help, --cfg or --info asks for. False if the command is to run instead."""
@@ -120,6 +124,12 @@ class _Dispatch:
 
     def __call__(self, config: DictConfig) -> None:
         self.jobs[HydraConfig.get().job.num]()
+
+
+def _values(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    return list(override.sweep_string_iterator())
 
 
 def import_from(folder: Path) -> None:
