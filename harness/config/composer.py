@@ -5,25 +5,30 @@ runs, and an exception in a notebook.
 """
 
 import copy
+import math
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
-from hydra import version
-from hydra._internal.utils import get_args_parser
+from hydra import __version__, version
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from harness.config.exits import MAX_NESTING
 from harness.config.hydra_internals import Callbacks, open_hydra
 from harness.errors import UserError
+
+MAX_COMBINATIONS = 2000
+TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class Composer:
@@ -31,11 +36,11 @@ class Composer:
 
     def __init__(self, argv: Sequence[str], config_name: str = "config") -> None:
         self._name = config_name
-        self._flags = get_args_parser()
+        self._flags = _flags()
         self._args, unknown = self._flags.parse_known_intermixed_args(list(argv))
         if unknown:
             raise UserError(f"There is no flag {unknown[0]}. Write settings as key=value; see --help.")
-        if self._args.config_path or self._args.config_name:
+        if self._args.config_path:
             raise UserError("The main config is fixed. Add your own files with --config-dir and +experiment.")
         version.setbase("1.3")
         self.config_dir = Path(self._args.config_dir).resolve() if self._args.config_dir else None
@@ -50,11 +55,22 @@ class Composer:
         self.overrides = self.parse(self._args.overrides)
 
     def parse(self, lines: Sequence[str]) -> list[Override]:
-        return [self._parse((line,))[0] for line in lines]
+        for line in lines:  # The grammar takes minutes over thousands of levels.
+            depths = accumulate((char in "[{(") - (char in ")}]") for char in line)
+            if max([line.partition("=")[0].count("."), *depths]) > MAX_NESTING:
+                raise UserError(f"{line[:40]}... is nested too deeply. Keep it within {MAX_NESTING} levels.")
+        overrides = [self._parse((line,))[0] for line in lines]
+        for override in overrides:
+            if isinstance(span := override.value(), RangeSweep):
+                steps = (span.stop - span.start) // span.step if span.step else math.inf  # type: ignore[operator]
+                _check_size(steps, [str(override.input_line)])
+        return overrides
 
     def combinations(self, overrides: Sequence[Override]) -> list[list[Override]]:
         """The product of the swept values. Of two overrides of one key, the later wins."""
         axes = {o.get_key_element(): _values(o) for o in overrides}
+        swept = [f"{key} ({len(values):,} values)" for key, values in axes.items() if len(values) > 1]
+        _check_size(math.prod(map(len, axes.values())), swept)
         choices = (self.parse([f"{key}={value}" for value in values]) for key, values in axes.items())
         return [list(combination) for combination in product(*choices)]
 
@@ -126,10 +142,40 @@ class _Dispatch:
         self.jobs[HydraConfig.get().job.num]()
 
 
+def _flags() -> ArgumentParser:
+    """Hydra's flags. Its own parser for them cannot be built on Python 3.14."""
+    parser = ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", help="Settings, as key=value")
+    add("--help", "-h", action="store_true", help="Show examples, groups and defaults")
+    add("--hydra-help", action="store_true", help="Show Hydra's own help")
+    add("--version", action="version", version=f"Hydra {__version__}", help="Show Hydra's version")
+    add("--multirun", "-m", action="store_true", help="Sweep over comma-separated values")
+    add("--run", "-r", action="store_true", help="Run once, which is the default")
+    add("--config-dir", "-cd", help="A folder of your own configs and plug-ins")
+    add("--config-path", "-cp", "--config-name", "-cn", help="Refused, since the main config is fixed")
+    add("--cfg", "-c", choices=("job", "hydra", "all"), help="Print this part of the config, and stop")
+    add("--resolve", action="store_true", help="With --cfg: fill in interpolations")
+    add("--package", "-p", help="With --cfg: print only this node")
+    add("--info", "-i", nargs="?", const="all", choices=TOPICS, help="Print how the config is composed")
+    add("--shell-completion", "-sc", action="store_true", help="Set up tab completion, with install=bash")
+    return parser
+
+
 def _values(override: Override) -> list[str]:
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
-    return list(override.sweep_string_iterator())
+    if values := list(override.sweep_string_iterator()):
+        return values
+    raise UserError(f"{override.input_line} gives no values. Correct its range or pattern.")
+
+
+def _check_size(combinations: float, axes: Sequence[str]) -> None:
+    if not combinations <= MAX_COMBINATIONS:  # nor NaN
+        raise UserError(
+            f"The sweep over {', '.join(axes)} is too large: the limit is {MAX_COMBINATIONS:,} combinations. "
+            "Give fewer values, or split it into several runs."
+        )
 
 
 def import_from(folder: Path) -> None:

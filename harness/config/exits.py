@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,8 @@ from harness.errors import UserError
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 STORAGE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES}
+MAX_NESTING = 50
+PARSERS = {"antlr4", "json", "omegaconf", "yaml"}
 
 
 @contextmanager
@@ -50,6 +53,14 @@ def as_user_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = "\n".join(str(part) for part in (error, error.__cause__) if part and str(part))
         raise UserError(f"{cause}\nCorrect the override or config file; --help lists the keys.") from error
+    except RecursionError as error:
+        modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if PARSERS.isdisjoint(name.partition(".")[0] for name in modules):
+            raise
+        raise UserError(
+            "An override, a config or a JSON file is nested too deeply to read, or refers to itself. "
+            f"Keep it within {MAX_NESTING} levels."
+        ) from None
     except OSError as error:
         if error.errno not in STORAGE_ERRORS:
             raise
