@@ -1,16 +1,22 @@
 """The one function that transformers calls in place of a model's own attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from harness.engine.cache import Geometry, KVCache
 from spec_kernels import Backend, Layout, store_kv
 
 IMPLEMENTATION = "specsweep"
+EXAMINING = "specsweep_examining"
+"""As IMPLEMENTATION, but the model builds its masks, and a `DryRun` learns what each layer is given."""
+
+POSITIONS = ("position_ids", "cache_position")  # which reach attention, and which it needs no more
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,31 @@ class Step:
         return self.backend.tree_attention(q, k_cache, v_cache, self.layout, **options)
 
 
-@dataclass(frozen=True)
-class Survey:
-    """Stands in for a `Step` once, to learn what each layer stores and how far it looks back."""
+class Sight(NamedTuple):
+    """The rule of a model's own mask: (batch, head, query position, key position) -> whether it is seen."""
+
+    rule: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    device: torch.device
+
+
+@dataclass
+class DryRun:
+    """Stands in for a `Step` once, to learn what each layer stores, and what it asks beyond our attention."""
 
     layers: dict[int, Geometry] = field(default_factory=dict)
-    windows: set[int | None] = field(default_factory=set)
+    windows: dict[int, int | None] = field(default_factory=dict)
+    masks: dict[int, Sight | None] = field(default_factory=dict)  # None where a layer builds its own
+    ignored: set[str] = field(default_factory=set)  # the names of other tensors passed to attention
+    drops_queries: bool = False  # whether some layers skip the rows whose logits are not wanted
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         self.layers[layer] = Geometry(k.shape[2], k.shape[3], v.shape[3])
-        self.windows.add(options["window"])
+        self.windows[layer] = options["window"]
+        self.drops_queries |= q.shape[1] < k.shape[1]
         return q.new_zeros(*q.shape[:3], v.shape[3])
+
+
+Survey = DryRun
 
 
 def attention(
@@ -48,15 +68,19 @@ def attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    step: Step | Survey,
+    step: Step | DryRun,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """transformers' convention: [B, heads, N, head size] in, [B, N, heads, head size] out."""
     layer: Any = module.layer_idx
+    if isinstance(step, DryRun):
+        step.ignored |= {k for k, v in others.items() if isinstance(v, Tensor) and k not in POSITIONS}
+        if attention_mask is not None:
+            step.masks[layer] = getattr(attention_mask, "sight", None)
     output = step.attend(
         layer,
         query.transpose(1, 2),
@@ -70,7 +94,16 @@ def attention(
     return output, None
 
 
+def _mask_with_its_rule(**arguments: Any) -> Tensor:
+    mask = eager_mask(**arguments)
+    if not arguments.get("use_vmap"):  # Such a rule is the model's own code, and may not reach far.
+        mask.sight = Sight(arguments["mask_function"], mask.device)
+    return mask
+
+
 AttentionInterface.register(IMPLEMENTATION, attention)
+AttentionInterface.register(EXAMINING, attention)
+AttentionMaskInterface.register(EXAMINING, _mask_with_its_rule)
 
 
 def chain_layout(slots: Tensor, lengths: Tensor, size: int, bound: int) -> Layout:

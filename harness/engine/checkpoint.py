@@ -1,21 +1,21 @@
-"""Finding a checkpoint's files, and reading them whole or not at all."""
+"""Checking a checkpoint's files, and reading them whole or not at all."""
 
 import json
 import logging
+import zipfile
 from collections.abc import Collection, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from harness.errors import UserError
+from harness.sources import ADAPTER_CONFIG, local_path, locate, revision_of
 
 log = logging.getLogger(__name__)
 
@@ -23,46 +23,43 @@ FORMAT_VERSION = 1
 """Of the drafters that we write, under the config key `specsweep_format`."""
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+# transformers takes a generation config that it can't parse for an absent one.
+SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 BOOKKEEPING_KEYS = frozenset(
     {*PreTrainedConfig().to_dict(), "torch_dtype", "auto_map", "use_cache", "specsweep_format"}
     | {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
 )
 
 
-def local_path(path: str) -> Path:
-    """A path on this machine, or inside a package as `pkg://package/name`."""
-    if not path.startswith("pkg://"):
-        return Path(path).expanduser()
-    package, _, inner = path.removeprefix("pkg://").partition("/")
-    try:
-        return Path(str(resources.files(package) / inner))
-    except (ImportError, ValueError) as error:
-        raise UserError(f"{path} names no installed package. Check the spelling.") from error
+def check_files(path: str, revision: str | None = None) -> None:
+    """Refuses a checkpoint whose files are visibly damaged, or hold an adapter. No tensor is read.
 
-
-def locate(path: str, revision: str | None = None, files: Sequence[str] = ("*.json",)) -> Path:
-    """The folder of a local path, or of a hub id, of which `files` are fetched."""
-    local = local_path(path)
-    if local.is_dir():
-        return local
-    if local.is_file():
-        raise UserError(f"{path} is a file. Give the folder that holds it and its config.json.")
-    try:
-        return Path(snapshot_download(path, revision=revision, allow_patterns=list(files)))
-    except Exception as error:  # The hub client's errors share no base class.
+    Of a hub id, only the files that have been downloaded are looked at.
+    """
+    if local_path(path).is_file():  # a plug-in's own format
+        return _check_weights(local_path(path))
+    folder = locate(path, revision)
+    if adapter := [name for name in ADAPTER_FILES if (folder / name).exists()]:
         raise UserError(
-            f"{path} is not a folder, and can't be fetched as a hub id ({str(error).splitlines()[0]}). "
-            "Check the spelling and the network, and run `hf auth login` if the model is gated."
-        ) from error
-
-
-def revision_of(folder: Path) -> str | None:
-    """The hub commit of a folder in the hub's cache."""
-    return folder.name if folder.parent.name == "snapshots" else None
+            f"{path} holds a LoRA or other adapter ({adapter[0]}), which specsweep does not apply. Merge it "
+            "into its base model with peft's merge_and_unload() and give the saved result, or give a folder "
+            "without the adapter to measure the base model."
+        )
+    for name in SETTINGS:
+        if (folder / name).exists():
+            read_json(folder / name)
+    for file in _weight_files(folder):
+        if file.exists():
+            _check_weights(file)
+        elif not revision_of(folder):
+            raise UserError(f"{path} lacks {file.name}, one of its files of weights. Download it again.")
+    return None
 
 
 def read_config(path: str) -> dict[str, Any]:
-    config = _read_json(locate(path) / "config.json")
+    config = read_json(locate(path) / "config.json")
     if (version := config.get("specsweep_format", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has specsweep_format {version!r}, and this release reads up to {FORMAT_VERSION}. "
@@ -86,7 +83,7 @@ def read_tensors(path: str, names: Sequence[str] = MODEL_FILES, prefix: str = ""
         if (folder / name).exists():
             return _select(_read_file(folder / name), prefix)
         if (index := folder / f"{name}.index.json").exists():
-            shards = sorted(set(_select(_read_json(index)["weight_map"], prefix).values()))
+            shards = sorted(set(_select(_weight_map(index), prefix).values()))
             folder = locate(path, files=shards)
             return _select({k: v for shard in shards for k, v in _read_file(folder / shard).items()}, prefix)
     raise UserError(
@@ -115,22 +112,62 @@ def assign(module: nn.Module, tensors: Mapping[str, Tensor], path: str) -> None:
     module.eval().requires_grad_(False)
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """Those that a reader would take. A clone often holds other formats too, as pointers or not at all."""
+    heads = sorted(folder.glob("medusa_lm_head.*"))
+    for name in MODEL_FILES:
+        if (folder / name).exists():
+            return [folder / name, *heads]
+        if (index := folder / f"{name}.index.json").exists():
+            return [*(folder / shard for shard in sorted(set(_weight_map(index).values()))), *heads]
+    return [file for pattern in WEIGHTS for file in sorted(folder.glob(pattern)) if not file.is_dir()]
+
+
+def _check_weights(file: Path) -> None:
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise UserError(f"{file} is a Git LFS pointer, without the weights. Run `git lfs pull` there.")
+        if file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.suffix in (".bin", ".pt") and b"PK\3\4".startswith(head[:4]):  # as torch.save writes
+            zipfile.ZipFile(file).close()
+    except (OSError, SafetensorError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{file} is truncated or damaged ({error}). Restore it, or download it again."
+        ) from error
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise UserError(f"{index} has no weight_map from tensors to files. Download it again.")
+    return shards
+
+
 def _select(named: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)} or named
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Can't read {file}: {error}. Restore it from the drafter's source.") from error
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Can't read {file}: {error}. Restore it from the checkpoint's source.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} holds no JSON object. Restore it from the checkpoint's source.")
+    return content
 
 
 def _read_file(file: Path) -> dict[str, Tensor]:
     try:
         if file.suffix == ".safetensors":
             return load_file(file)
-        return torch.load(file, map_location="cpu", weights_only=True)
+        tensors = torch.load(file, map_location="cpu", weights_only=True)
+        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+            raise UnpicklingError("it is no flat mapping from names to tensors")
+        return tensors
     except (OSError, RuntimeError, EOFError, SafetensorError, UnpicklingError) as error:
         raise UserError(
             f"{file} is truncated, or holds more than plain tensors ({str(error).partition(chr(10))[0]}). "

@@ -8,12 +8,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from harness.engine.checkpoint import local_path, locate, revision_of
+from harness.engine.checkpoint import check_files, read_json
 from harness.engine.fusion import fuse
+from harness.engine.generation import generation_notes, token_ids
 from harness.engine.linear import auto_dtype, prepare
 from harness.engine.model import Model
 from harness.engine.probe import Probe, cannot_roll_back
 from harness.errors import UserError
+from harness.sources import local_path, locate, revision_of
 from spec_kernels import Backend
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -63,9 +65,7 @@ def adopt(
         probe.check(model, torch.bfloat16 if quantised else dtype)
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         raise cannot_roll_back(path, f"it fails under our attention ({error!r})") from error
-    penalty = module.generation_config.repetition_penalty
-    if penalty not in (None, 1.0):
-        model.notes.append(f"The repetition penalty of {path} ({penalty}) is not applied, to any cell.")
+    model.notes += generation_notes(module, path)
     return model
 
 
@@ -92,7 +92,8 @@ def read_model(
     trust_remote_code: bool = False,
 ) -> tuple[Any, Any, str | None]:
     """The module as stored, ready for `adopt` to cast to `dtype`; its tokenizer; and their hub commit."""
-    commit = revision_of(locate(path, revision, files=["config.json"]))
+    folder = locate(path, revision)
+    check_files(str(folder) if revision_of(folder) else path)
     name = local_path(path) if local_path(path).is_dir() else path
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
@@ -100,7 +101,10 @@ def read_model(
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
         if getattr(config, "quantization_config", None):
             if find_spec("accelerate") is None:
-                raise UserError(f"{path} is quantised, which needs accelerate. Run: pip install accelerate")
+                raise UserError(
+                    f"{path} is quantised, which needs accelerate and the rest of specsweep's `quantised` "
+                    "extra. Run: pip install -e '.[quantised]'"
+                )
             source["device_map"] = device
         else:
             config.dtype = None  # Believe the tensors: a config that says 16 bits would round float32 ones.
@@ -130,7 +134,15 @@ def read_model(
                 f"{path} {problem} tensors for a {type(module).__name__}: {', '.join(sorted(names)[:5])}. "
                 "Check that the path is a causal LM, and that config.json belongs to these weights."
             )
-    return module, tokenizer, commit
+    _add_stops(module.generation_config, read_json(folder / "config.json"))
+    return module, tokenizer, revision_of(folder)
+
+
+def _add_stops(generation: Any, config: dict[str, Any]) -> None:
+    """From the file itself, because a config class fills in an EOS of its own where the file has none."""
+    declared = [vars(generation), config, config.get("text_config") or {}]
+    stops = {token for each in declared for token in token_ids(each.get("eos_token_id"))}
+    generation.eos_token_id = sorted(stops) or None
 
 
 def _has_rounded_constants(module: Any) -> bool:

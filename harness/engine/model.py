@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from harness.engine.attention import IMPLEMENTATION, Step, Survey, chain_layout
+from harness.engine.attention import EXAMINING, IMPLEMENTATION, DryRun, Step, chain_layout
 from harness.engine.cache import KVCache
+from harness.engine.context import exact_limit
+from harness.engine.generation import stop_tokens
+from harness.engine.reference import Blueprint, Reference, jittered, spans
 from harness.errors import IncompatibleError
 from spec_kernels import Backend, Layout
 
 FINAL = -1
 """The tap for the state after the final norm, which the output head reads."""
 
-UNLIMITED = 2**31
 SCORING_CHUNK = 128
 
 
@@ -44,20 +46,25 @@ class Model:
         self.dtype, self.device, self.backend = dtype, device, backend
         self.path, self.revision = path, revision
         self.config = module.config.get_text_config()
-        self.notes: list[str] = []
-        eos = module.generation_config.eos_token_id
-        self.eos_ids: frozenset[int] = frozenset([eos] if isinstance(eos, int) else eos or ())
+        self.eos_ids = stop_tokens(module, tokenizer)
+        self._blueprint = Blueprint(module)
 
-        module.config._attn_implementation = IMPLEMENTATION
-        survey = Survey()
-        zero = torch.zeros(1, 1, dtype=torch.long, device=device)
+        module.config._attn_implementation = EXAMINING
+        run, ids = DryRun(), torch.arange(2, device=device)[None]
         with torch.inference_mode():
-            logits = module(input_ids=zero, position_ids=zero, use_cache=False, step=survey).logits
-        self.geometry = survey.layers
+            logits = module(
+                input_ids=ids, position_ids=ids, use_cache=False, logits_to_keep=1, step=run
+            ).logits
+        module.config._attn_implementation = IMPLEMENTATION
+        self.geometry, self._drops_queries = run.layers, run.drops_queries
         self.vocab_size: int = logits.shape[-1]
         self.hidden_size: int = self.config.hidden_size
         self.layer_count: int = self.config.num_hidden_layers
-        self.context_limit = self._context_limit(survey.windows)
+        self.context_limit, self.notes = exact_limit(self.config, run, path)
+
+    def reference(self) -> Reference:
+        """This model with its own attention, masks, cache and unfused layers, on the same weights."""
+        return Reference(self._blueprint.build(self.module), self.dtype, self.eos_ids, self.context_limit)
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
         return KVCache(self.geometry, slots, capacity, self.dtype, self.device)
@@ -76,6 +83,9 @@ class Model:
     ) -> Scores:
         """One pass over tokens [B, N]. With `last_only`, logits are [B, 1, V]."""
         states: dict[int, Tensor] = {}
+        keep: int | Tensor = int(last_only)
+        if last_only and self._drops_queries:  # Given an index, Gemma 4 runs every row through every layer.
+            keep = tokens.new_full((1,), tokens.shape[1] - 1)
         with ExitStack() as hooks:
             for tap in taps:
                 hooks.enter_context(self._hook(tap, states.__setitem__))
@@ -84,7 +94,7 @@ class Model:
                 # A node past the limit never reaches the output, but must not index past a position table.
                 position_ids=layout.positions.clamp(max=self.context_limit - 1),
                 use_cache=False,
-                logits_to_keep=int(last_only),
+                logits_to_keep=keep,
                 step=Step(self.backend, cache, layout),
             ).logits
         features = torch.cat([states[tap] for tap in taps], -1) if taps else logits[:, :0, :0]
@@ -95,18 +105,16 @@ class Model:
         cache = self.new_cache(1, len(ids))
         tokens = torch.tensor([ids], device=self.device)
         slot = torch.zeros(1, dtype=torch.long, device=self.device)
-        edges = [*range(0, start, SCORING_CHUNK), *range(start, len(ids), SCORING_CHUNK)]
-        for begin, end in zip(edges, [*edges[1:], len(ids)], strict=True):
+        for begin, end in spans(len(ids), start, SCORING_CHUNK):
             with torch.inference_mode():
                 layout = chain_layout(slot, slot + begin, end - begin, begin)
                 logits, features = self.score(tokens[:, begin:end], layout, cache, taps, begin < start)
             yield Scores(logits[:, :0] if begin < start else logits, features)
 
-    def logits(self, ids: Sequence[int], start: int) -> Iterator[Tensor]:
-        """The rows that predict `ids[start:]`, as float32 chunks [n, V]."""
-        for logits, _ in self.passes(ids[:-1], start - 1):
-            if logits.shape[1]:
-                yield logits[0].float()
+    def logits(self, ids: Sequence[int], start: int, jitter: int = 0) -> Iterator[Tensor]:
+        """The rows that predict `ids[start:]`, as float32 chunks [n, V]. Each `jitter` rounds differently."""
+        chunks = (logits[0].float() for logits, _ in self.passes(ids[:-1], start - 1) if logits.shape[1])
+        return jittered(chunks, self.module, jitter)
 
     def _hook(self, tap: int, keep: Callable[[int, Tensor], None]) -> Any:
         """Tap b is the residual stream entering block b; the layer count is the last block's output."""
@@ -132,22 +140,3 @@ class Model:
         raise IncompatibleError(
             f"{self.path} has no list of decoder blocks to tap. Use draft or ngram with it."
         )
-
-    def _context_limit(self, windows: set[int | None]) -> int:
-        """The model's own limit, or the shorter length within which we reproduce it exactly."""
-        config = self.config
-        limit = getattr(config, "max_position_embeddings", None) or UNLIMITED
-        exact = {"its attention chunks": getattr(config, "attention_chunk_size", None)}
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        if slides and windows == {None}:
-            exact["a sliding window that only its masks express"] = getattr(config, "sliding_window", None)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            exact["RoPE frequencies that change with the length"] = rope.get(
-                "original_max_position_embeddings"
-            )
-        for cause, length in exact.items():
-            if length and length < limit:
-                limit = length
-                self.notes.append(f"The context of {self.path} is limited to {length} tokens by {cause}.")
-        return limit

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from harness.engine.attention import chain_layout
 from harness.engine.model import Model
+from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES
 from harness.engine.tree import ancestry
 from harness.errors import IncompatibleError, UserError
 from spec_kernels import Layout
@@ -17,6 +18,7 @@ PARENTS = (-1, 0, 0, 1, 2)
 PATH = (0, 2, 4)
 # Of the logits' spread. Rounding stays well under these; a node that sees a sibling does not.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+MOST_EXCUSED = 5  # times the tolerance. Beyond it, noise would hide such a node.
 
 
 class Probe:
@@ -28,6 +30,7 @@ class Probe:
         ids = torch.randint(vocab_size, (1, size), generator=torch.Generator().manual_seed(0)).to(device)
         self.prefix, self.nodes, self.after = ids.split([PREFIX, len(PARENTS), 1], dim=1)
         plain = torch.cat([self.prefix, self.nodes[:, PATH], self.after], 1)
+        self.ids: list[int] = plain[0].tolist()
         self.expected: Tensor = module(input_ids=plain, use_cache=False).logits[0, PREFIX:].float()
 
     @torch.inference_mode()
@@ -48,9 +51,21 @@ class Probe:
         length = PREFIX + len(PATH)
         after = model.score(self.after, chain_layout(slot, slot + length, 1, length), cache).logits
         found = torch.cat([tree[0, PATH, :], after[0]]).float()
-        error = float((found - self.expected).std() / self.expected.std().clamp(min=1e-12))
-        if not error <= TOLERANCE[precision]:
+        error, allowed = self._error(found), TOLERANCE[precision]
+        if not (error <= allowed or (error <= MOST_EXCUSED * allowed and self._is_noise(model, error))):
             raise cannot_roll_back(model.path, f"its logits under a tree are {error:.1%} off its plain ones")
+
+    def _error(self, logits: Tensor) -> float:
+        return float((logits - self.expected).std() / self.expected.std().clamp(min=1e-12))
+
+    def _is_noise(self, model: Model, error: float) -> bool:
+        """Whether rounding alone moves the model's own logits about as far."""
+        reference = model.reference()
+        plain, *others = (
+            torch.cat(list(reference.logits([*self.ids, 0], PREFIX + 1, jitter)))
+            for jitter in range(NOISE_PASSES + 1)
+        )
+        return error <= NOISE_MARGIN * max(self._error(self.expected + other - plain) for other in others)
 
 
 def cannot_roll_back(path: str, symptom: str) -> IncompatibleError:

@@ -14,6 +14,7 @@ from harness.engine import Sampling
 # In units of the dtype's epsilon times the largest logit. 16-bit kernels accumulate in float32, so they
 # round once per operation; float32 rounds at every step of a sum.
 ROUNDING_UNITS = {torch.float32: 256, torch.float16: 8, torch.bfloat16: 4}
+FAVOURITES = 16
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,32 @@ def rounding(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return ROUNDING_UNITS[dtype] * torch.finfo(dtype).eps * size
 
 
+def favourites(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[n, V] -> the greatest logits of each row, and their tokens."""
+    return logits.topk(min(FAVOURITES, logits.shape[1]))
+
+
+def disagreement(values: Tensor, tokens: Tensor, logits: Tensor) -> Tensor:
+    """[n]: the most that `logits` [n, V] differ from another pass on a gap between its favourites."""
+    shifts = (logits.gather(1, tokens) - values).where(values.isfinite(), 0)
+    return shifts.amax(1) - shifts.amin(1)
+
+
 def score_draws(
-    logits: Tensor, tokens: Tensor, sampling: Sampling, dtype: torch.dtype, generator: np.random.Generator
+    logits: Tensor,
+    tokens: Tensor,
+    sampling: Sampling,
+    dtype: torch.dtype,
+    generator: np.random.Generator,
+    noise: Tensor | None = None,
 ) -> Draws:
     """The randomised probability integral transform of tokens [n] under logits [n, V], likeliest first.
 
     Only tokens that pass top-k and top-p under any rounding are scored, against the distribution given that
-    they do. Leaving out the edge in this way does not bias the rest.
+    they do. Leaving out the edge in this way does not bias the rest. Where a row's measured `noise` [n]
+    exceeds the dtype's rounding, it takes its place.
     """
-    slack = rounding(logits, dtype)
+    slack = rounding(logits, dtype) if noise is None else rounding(logits, dtype).maximum(noise[:, None])
     own = logits.gather(1, tokens[:, None])
     odds = float(slack.max()) / sampling.temperature
     narrow, kept, wide = (_support(logits, sampling, shift) for shift in (-odds, 0.0, odds))

@@ -1,19 +1,36 @@
 """The `lossless` verdict of a cell. docs/lossless.md gives the method and its thresholds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from harness.analysis.store import DivergenceRow
 from harness.engine import Completion, Model, Sampling
-from harness.experiment.distribution import rounding, score_draws, uniformity
+from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES
+from harness.experiment.distribution import disagreement, favourites, rounding, score_draws, uniformity
+
+
+class Scorer(Protocol):
+    """What the judges need of a target. A `Model` is one, and so is a `Reference`."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def eos_ids(self) -> frozenset[int]: ...
+
+    @property
+    def context_limit(self) -> int: ...
+
+    def logits(self, ids: Sequence[int], start: int, jitter: int = 0, /) -> Iterator[Tensor]: ...
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     lossless: Literal["exact", "tie", "lossy", "fault"]
     reason: str = ""
     tokens: int | None = None  # compared with the baseline's, or in the tested sample
@@ -22,8 +39,8 @@ class Verdict:
 
 
 def judge_greedy(
-    target: Model, repeats: Sequence[Sequence[Completion]], baselines: Sequence[Sequence[Completion]]
-) -> Verdict:
+    target: Scorer, repeats: Sequence[Sequence[Completion]], baselines: Sequence[Sequence[Completion]]
+) -> Judgement:
     """Compare each repeat's whole outputs with the baseline's, up to a conversation's first divergence."""
     divergences, compared = [], 0
     for repeat, (ours, theirs) in enumerate(zip(repeats, baselines, strict=True)):
@@ -55,7 +72,7 @@ def judge_greedy(
             divergences.append(
                 DivergenceRow(**place, baseline_token=baseline_token, token=token, logit_gap=gap, tie=tie)
             )
-    verdict = Verdict("tie" if divergences else "exact", tokens=compared, divergences=divergences)
+    verdict = Judgement("tie" if divergences else "exact", tokens=compared, divergences=divergences)
     if faults := [row for row in divergences if not row.tie]:
         first = faults[0]
         how = "one output ends" if first.logit_gap is None else f"the logit gap is {first.logit_gap:.3g}"
@@ -68,24 +85,84 @@ def judge_greedy(
 
 
 def judge_sampled(
-    target: Model, sampling: Sampling, completions: Sequence[Completion], alpha: float
-) -> Verdict:
+    target: Scorer, sampling: Sampling, completions: Sequence[Completion], alpha: float
+) -> Judgement:
     """Test one repeat's tokens against the plain target, with a false alarm rate of `alpha`."""
+    verdict = _test_draws(target, sampling, completions, alpha, measure_noise=False)
+    if verdict.lossless == "fault":
+        verdict = _test_draws(target, sampling, completions, alpha, measure_noise=True)
+    return verdict if verdict.lossless == "fault" else _check_endings(target, completions, verdict)
+
+
+def judge_lossy(target: Scorer, completions: Sequence[Completion]) -> Judgement:
+    """The user chose another distribution, so only the outputs' ends can be wrong."""
+    return _check_endings(target, completions, Judgement("lossy"))
+
+
+def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]) -> str | None:
+    """Why a baseline's longest request is not what the model's own attention gives, or None if it is.
+
+    The other judges compare the engine with itself, so they can't see an error that every cell shares.
+    """
+    longest = max((c for c in completions if c.output_ids), key=lambda c: c.length, default=None)
+    if longest is None:
+        return None
+    request, reference = longest.request, target.reference()
+    ids, start = [*request.prompt_ids, *longest.output_ids], len(request.prompt_ids)
+    tokens, rows = iter(longest.output_ids), []
+    for own, ours in zip(_rows(reference, ids, start), _rows(target, ids, start), strict=True):
+        error = disagreement(*favourites(own), ours)[0]
+        if sampling.greedy:  # Sampled tokens have been tested against our logits, and greedy ones have not.
+            error = error.maximum(own.max() - own[0, next(tokens)])
+        rows.append(error.where(~(error <= rounding(own[0], target.dtype)[0]), 0))
+    errors = torch.stack(rows)
+    # Among so many rows are outliers that no jittered pass repeats, so the noisiest row speaks for all.
+    if not errors.any() or not (wrong := ~(errors <= _noise(reference, ids, start).max())).any():
+        return None
+    first = int(wrong.nonzero()[0])
+    return (
+        f"Plain decoding differs from the model's own attention by more than rounding, at {int(wrong.sum())} "
+        f"of {len(errors)} tokens of prompt {request.prompt_id}, turn {request.turn}. The first follows "
+        f"a context of {start + first} tokens, and its logits are {float(errors[first]):.3g} off."
+    )
+
+
+def _rows(target: Scorer, ids: Sequence[int], start: int) -> Iterator[Tensor]:
+    """Logits [1, V], whatever the size of the scorer's chunks."""
+    return (row for chunk in target.logits(ids, start) for row in chunk.split(1))
+
+
+def _noise(target: Scorer, ids: Sequence[int], start: int) -> Tensor:
+    """[n]: how far rounding alone can move a gap in each row that predicts `ids[start:]`, as measured."""
+    plain, found = [favourites(chunk) for chunk in target.logits(ids, start)], []
+    for jitter in range(1, NOISE_PASSES + 1):
+        pairs = zip(plain, target.logits(ids, start, jitter), strict=True)
+        found.append(torch.cat([disagreement(*best, chunk) for best, chunk in pairs]))
+    return NOISE_MARGIN * torch.stack(found).amax(0)
+
+
+def _test_draws(
+    target: Scorer, sampling: Sampling, completions: Sequence[Completion], alpha: float, measure_noise: bool
+) -> Judgement:
     generator = np.random.default_rng(sampling.seed)
     values: list[float] = []
     ties, outside = 0, []
     for completion in completions:
         request, output = completion.request, _output(completion)
+        ids, start = [*request.prompt_ids, *output], len(request.prompt_ids)
+        noise = _noise(target, ids, start) if measure_noise and output else None
         done = 0
-        for logits in target.logits([*request.prompt_ids, *output], len(request.prompt_ids)):
-            tokens = torch.tensor(output[done : done + len(logits)], device=logits.device)
-            draws = score_draws(logits, tokens, sampling, target.dtype, generator)
+        for logits in target.logits(ids, start):
+            rows = slice(done, done + len(logits))
+            tokens = torch.tensor(output[rows], device=logits.device)
+            own_noise = None if noise is None else noise[rows]
+            draws = score_draws(logits, tokens, sampling, target.dtype, generator, own_noise)
             values += draws.uniform
             ties += draws.ties
             outside += [(request, done + row) for row in draws.outside]
             done += len(logits)
     p = uniformity(values)
-    verdict = Verdict("tie" if ties else "exact", tokens=len(values), p=p)
+    verdict = Judgement("tie" if ties else "exact", tokens=len(values), p=p)
     if outside:
         request, position = outside[0]
         reason = (
@@ -96,22 +173,20 @@ def judge_sampled(
     if p is not None and p < alpha:
         reason = f"{len(values)} tokens do not follow the target's distribution: p = {p:.2g} < {alpha:.2g}."
         return replace(verdict, lossless="fault", reason=reason)
-    return _check_endings(target, completions, verdict)
+    return verdict
 
 
-def judge_lossy(target: Model, completions: Sequence[Completion]) -> Verdict:
-    """The user chose another distribution, so only the outputs' ends can be wrong."""
-    return _check_endings(target, completions, Verdict("lossy"))
-
-
-def _logit_gap(target: Model, prefix: list[int], expected: int, token: int) -> tuple[float, bool]:
+def _logit_gap(target: Scorer, prefix: list[int], expected: int, token: int) -> tuple[float, bool]:
     """The gap between two tokens in a plain pass, and whether both are within rounding of the best."""
-    logits = next(iter(target.logits([*prefix, expected], len(prefix))))[0]
+    ids = [*prefix, expected]
+    logits = next(iter(target.logits(ids, len(prefix))))[0]
     pair = logits[[expected, token]]
-    return float(pair.max() - pair.min()), bool(logits.max() - pair.min() <= rounding(logits, target.dtype))
+    behind = logits.max() - pair.min()
+    tie = behind <= rounding(logits, target.dtype) or behind <= _noise(target, ids, len(prefix))
+    return float(pair.max() - pair.min()), bool(tie)
 
 
-def _check_endings(target: Model, completions: Sequence[Completion], verdict: Verdict) -> Verdict:
+def _check_endings(target: Scorer, completions: Sequence[Completion], verdict: Judgement) -> Judgement:
     """An output ends at its first EOS or at its limit. A test of its tokens cannot see where it ends."""
     for completion in completions:
         request, output = completion.request, _output(completion)

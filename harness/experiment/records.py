@@ -13,7 +13,7 @@ from harness.config import Cell
 from harness.engine import Completion
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
-from harness.experiment.lossless import Verdict
+from harness.experiment.lossless import Judgement
 from harness.experiment.measure import Measurement
 
 SAMPLES = 3  # conversations whose text is kept token by token, for the report
@@ -24,7 +24,7 @@ def unmeasured(job: Job, status: Literal["skipped", "failed"], reason: str) -> C
     return CellRecord(replace(_settings(job), status=status, reason=reason), _resolved_config(job))
 
 
-def measured(parts: Parts, result: Measurement, verdict: Verdict) -> CellRecord:
+def measured(parts: Parts, result: Measurement, verdict: Judgement) -> CellRecord:
     job, target, prompts = parts.job, parts.target, parts.prompts
     notes = [*target.notes, *target.backend.notes, *result.notes]
     if skipped := prompts.total - len(result.completions[0]):

@@ -11,7 +11,7 @@ from harness.errors import IncompatibleError, UserError
 from harness.experiment import provenance, records
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Loader, Parts
-from harness.experiment.lossless import Verdict, judge_greedy, judge_lossy, judge_sampled
+from harness.experiment.lossless import Judgement, judge_greedy, judge_lossy, judge_sampled
 from harness.experiment.measure import Measurement, measure
 from harness.experiment.memory import OUT_OF_MEMORY, is_out_of_memory
 
@@ -54,7 +54,7 @@ class Worker:
             self._baselines[job.name] = result.completions
         return records.measured(parts, result, self._judge(parts, result))
 
-    def _judge(self, parts: Parts, result: Measurement) -> Verdict:
+    def _judge(self, parts: Parts, result: Measurement) -> Judgement:
         job, target, sampling, first = parts.job, parts.target, parts.sampling, result.completions[0]
         if result.rule == "typical":
             return judge_lossy(target, first)

@@ -238,7 +238,7 @@ def test_a_hub_id_fetches_only_what_it_needs(target, tmp_path, monkeypatch):
         patterns.extend(allow_patterns)
         return str(snapshot)
 
-    monkeypatch.setattr("harness.engine.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("harness.sources.snapshot_download", download)
     Eagle3(target, "someone/drafter")
     assert weights_revision("someone/drafter") == "abc123"
     assert "model.safetensors" in patterns

@@ -1,0 +1,81 @@
+"""How long a context may be: the model's own limit, or the length within which we reproduce it exactly."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from harness.engine.attention import DryRun, Sight
+from harness.errors import IncompatibleError
+
+UNLIMITED = 2**31
+FURTHEST = 2**21  # up to which a mask is examined
+# Arguments by which a layer selects keys. While there are no more keys than it may select, it takes them all.
+SELECTIONS = {"indices": ("index_topk",), "block_indices": ("index_topk_blocks", "index_block_size")}
+# A mask that a layer builds for itself can't be examined, so any of these is taken to bound it.
+WINDOWS = ("sliding_window", "attention_chunk_size", "keep_window_size")
+
+
+def declared_limit(config: Any) -> int:
+    """The positions of a transformers config, with those that its RoPE scaling adds."""
+    limit = stated = getattr(config, "max_position_embeddings", None) or UNLIMITED
+    ropes = _ropes(config)
+    for rope in ropes:
+        kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings") or stated
+        # Llama 3's factor is no ratio of lengths, and Gemma 3 states the length that its scaled layers reach.
+        counted = (kind == "llama3" and stated > trained) or (kind == "linear" and len(ropes) > 1)
+        if kind in ("yarn", "linear", "dynamic", "llama3") and not counted:
+            limit = max(limit, int(trained * (rope.get("factor") or 1)))
+    return min(limit, UNLIMITED)
+
+
+def exact_limit(config: Any, run: DryRun, path: str) -> tuple[int, list[str]]:
+    """The context limit, and a note if it is below the model's own."""
+    limit = declared_limit(config)
+    cuts = [(length, cause) for length, cause in _cuts(config, run, limit, path) if length and length < limit]
+    if not cuts:
+        return limit, []
+    length, cause = min(cuts)
+    return length, [f"The context of {path} is limited to {length} tokens by {cause}."]
+
+
+def _cuts(config: Any, run: DryRun, limit: int, path: str) -> Iterator[tuple[int | None, str]]:
+    for name in sorted(run.ignored):
+        sizes = [getattr(config, key, 0) for key in SELECTIONS.get(name, ())]
+        if not sizes or not all(sizes):
+            raise IncompatibleError(
+                f"The attention of {path} depends on an argument, {name}, that ours can't honour under a "
+                "tree. Choose a model with plain or sliding-window attention."
+            )
+        yield math.prod(sizes), f"its sparse attention ({' times '.join(SELECTIONS[name])})"
+    for sight, window in {(sight, run.windows[layer]) for layer, sight in run.masks.items()}:
+        if sight is not None:
+            cause = "attention chunks or a sliding window that only its masks express"
+            yield _first_difference(sight, window, limit), cause
+        elif not run.ignored and window is None:
+            yield from ((getattr(config, key, None), f"a mask of its own ({key})") for key in WINDOWS)
+    changing = "RoPE frequencies that change with the length"
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "longrope":
+            yield rope.get("original_max_position_embeddings"), changing
+        elif rope.get("rope_type") == "dynamic":
+            yield config.max_position_embeddings, changing
+    if getattr(config, "attn_temperature_tuning", False):
+        yield config.floor_scale - 1, "an attention temperature that follows the length of its own cache"
+
+
+def _first_difference(sight: Sight, window: int | None, limit: int) -> int | None:
+    """The first position at which the model's mask and ours disagree on whether the first token is seen."""
+    queries = torch.arange(min(limit, FURTHEST), device=sight.device)
+    if queries.is_meta:
+        return None
+    zero = queries.new_zeros(())
+    differing = (sight.rule(zero, zero, queries, zero) != (queries < (window or UNLIMITED))).nonzero()
+    return int(differing[0]) if len(differing) else None
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """One set of RoPE parameters, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
