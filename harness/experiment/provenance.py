@@ -19,6 +19,7 @@ import psutil
 
 from harness.experiment.dependencies import OURS, Dependencies
 from harness.experiment.hashes import files_under, hash_files
+from harness.sources import local_path, locate, revision_of
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("specsweep", "torch", "transformers", "tokenizers", "triton", "numba", "datasets", "hydra-core")
@@ -26,8 +27,6 @@ PACKAGES = ("specsweep", "torch", "transformers", "tokenizers", "triton", "numba
 
 def weights_revision(path: str, revision: str | None = None) -> str:
     """A hub checkpoint's commit, or a hash of a local one's bytes. Refuses a wrong path."""
-    from harness.engine.checkpoint import local_path, locate, revision_of
-
     if local_path(path).is_file():  # a plug-in's own format
         return hash_files([local_path(path)])
     folder = locate(path, revision)
@@ -36,8 +35,8 @@ def weights_revision(path: str, revision: str | None = None) -> str:
         return hub_commit
     if not (folder / "config.json").exists():
         return hash_files(files_under(folder))
-    # A training run keeps older checkpoints in folders beside the config.
-    files = (*folder.glob("[!.]*"), *folder.glob("additional_chat_templates/*"))
+    # A training run keeps older checkpoints in folders beside the config, so only code counts there.
+    files = {*folder.glob("[!.]*"), *files_under(folder, (".py", ".jinja"))}
     return hash_files(filter(Path.is_file, files))
 
 

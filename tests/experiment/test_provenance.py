@@ -129,14 +129,32 @@ def test_large_weights_are_read_once_and_an_edit_that_keeps_size_and_time_shows(
     assert provenance.weights_revision(str(weights.parent)) != before
 
 
+@pytest.mark.parametrize("name", ["bench/new.py", "analysis/plots/new.py", "unheard_of/table.json"])
+def test_our_own_code_counts_in_whatever_folder(write, monkeypatch, name):
+    monkeypatch.setattr(provenance, "OURS", ["sweep_ours"])
+    write({"sweep_ours/__init__.py": "", f"sweep_ours/{name}": "1"})
+    before = provenance.harness_code.__wrapped__()
+    write({f"sweep_ours/{name}": "2"})
+    assert provenance.harness_code.__wrapped__() != before
+
+
+def test_a_models_code_counts_at_any_depth_and_its_older_checkpoints_do_not(write, tmp_path):
+    write({"config.json": "{}", "layers/attention.py": "1"})
+    before = provenance.weights_revision(str(tmp_path))
+    write({"checkpoint-10/model.safetensors": ""})
+    assert provenance.weights_revision(str(tmp_path)) == before
+    write({"layers/attention.py": "2"})
+    assert provenance.weights_revision(str(tmp_path)) != before
+
+
 def test_fingerprints_need_no_torch_and_are_the_same_with_it(fixtures):
     script = f"""
 import json, sys
 from harness.experiment import provenance as p
 def facts():
-    return [p.plugin_code("strategies.eagle3.Eagle3"), p.harness_code(), p.packages(), p.machine()]
+    code = [p.plugin_code("strategies.eagle3.Eagle3"), p.harness_code(), p.packages()]
+    return [*code, p.machine(), p.weights_revision({str(fixtures / "target")!r})]
 before, heavy = facts(), sorted({{"torch", "transformers", "strategies"}} & set(sys.modules))
-p.weights_revision({str(fixtures / "target")!r})
 import torch
 print(json.dumps([heavy, before, facts()]))
 """
