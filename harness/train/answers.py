@@ -12,7 +12,7 @@ from harness.train.store import Example, Features, split_taps
 from harness.workloads import Conversation, Prompter
 
 
-class Recorder(Drafter):
+class FeatureRecorder(Drafter):
     """Drafts nothing, and keeps what a drafter would see. That saves a second pass over the corpus."""
 
     capturable = True
@@ -45,7 +45,7 @@ class Answerer:
         self, target: Model, prompter: Prompter, taps: Sequence[int], batch_size: int, max_length: int
     ) -> None:
         self._target, self._prompter = target, prompter
-        self._recorder = Recorder(target, taps)
+        self._recorder = FeatureRecorder(target, taps)
         self._batch_size, self._max_length = batch_size, min(max_length, target.context_limit)
 
     def answer(

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
+from harness.analysis.store import replacing
 from harness.engine import FINAL, Model, Sampling
 from harness.errors import UserError
 from harness.experiment.provenance import weights_revision
 from harness.train.answers import Answerer
 from harness.train.batches import Item, index
 from harness.train.config import TrainConfig
-from harness.train.scripts import Script, Turn, write_scripts
+from harness.train.scripts import Script, ScriptedTurn, write_scripts
 from harness.train.store import (
     Example,
     Features,
-    atomically,
     read_examples,
     split_taps,
     stored_taps,
@@ -94,7 +94,7 @@ class CorpusBuilder:
         if workload:
             source |= {"regenerate": config.data.regenerate, "max_new_tokens": config.data.max_new_tokens}
         folder = Path(config.cache_dir).expanduser() / f"corpus-{digest(source)}"
-        with atomically(folder / SOURCE) as partial:
+        with replacing(folder / SOURCE) as partial:
             partial.write_text(json.dumps(source, indent=2) + "\n")
         jobs: Sequence[Any] = (
             workload.conversations if workload else write_scripts(config.data.scripts, config.seed)
@@ -123,7 +123,7 @@ class CorpusBuilder:
             if isinstance(job, Script):
                 scripts.append(job)
             elif data.regenerate or not job.answers:
-                turns = tuple(Turn(turn, data.max_new_tokens) for turn in job.turns)
+                turns = tuple(ScriptedTurn(turn, data.max_new_tokens) for turn in job.turns)
                 scripts.append(Script(job.prompt_id, job.category, turns, job.system))
             else:
                 example = self._as_given(job)

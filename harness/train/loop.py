@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
+from harness.analysis.store import replacing
 from harness.engine import Model
 from harness.engine.trainee import Trainee
 from harness.errors import UserError
@@ -16,7 +17,6 @@ from harness.train.batches import Item, answer_counts, load, pack
 from harness.train.config import OptimiserConfig
 from harness.train.evaluation import Evaluator
 from harness.train.optimiser import optimisers, schedule
-from harness.train.store import atomically
 
 SAMPLE_SEQUENCES = 24
 CLIP = 1.0
@@ -91,7 +91,7 @@ class Loop:
 
     def _save(self, file: Path) -> None:
         states = [part.state_dict() for part in self._saved]
-        with atomically(file) as partial:
+        with replacing(file) as partial:
             torch.save({"states": states, "history": self.history}, partial)
 
     def _restore(self, file: Path) -> None:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from safetensors.torch import save_file
 
+from harness.analysis.store import replacing
 from harness.engine import load_model
 from harness.engine.checkpoint import FORMAT_VERSION
 from harness.engine.trainee import Trainee
@@ -23,7 +24,6 @@ from harness.train.corpus import CorpusBuilder, digest
 from harness.train.evaluation import Evaluator
 from harness.train.loop import Loop, best_record
 from harness.train.overlap import EvaluationSets
-from harness.train.store import atomically
 from harness.workloads import load_workload
 
 EXPORTS = {"drafter": False, "compact": True}
@@ -110,14 +110,14 @@ def _export(trainee: Trainee, folder: Path, compact: bool) -> None:
     _write_json(
         folder / "config.json", config | {"torch_dtype": "bfloat16", "specsweep_format": FORMAT_VERSION}
     )
-    with atomically(folder / "model.safetensors") as partial:
+    with replacing(folder / "model.safetensors") as partial:
         save_file(
             {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"}
         )
 
 
 def _write_json(file: Path, content: Any) -> None:
-    with atomically(file) as partial:
+    with replacing(file) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
 
 

@@ -10,7 +10,7 @@ TEXT = "{text}"
 
 
 @dataclass(frozen=True)
-class Turn:
+class ScriptedTurn:
     prompt: str
     max_new_tokens: int
     quotes: bool = False
@@ -21,7 +21,7 @@ class Turn:
 class Script:
     name: str
     task: str
-    turns: tuple[Turn, ...]
+    turns: tuple[ScriptedTurn, ...]
     system: str | None = None
 
 
@@ -51,5 +51,7 @@ def write_scripts(count: int, seed: int) -> list[Script]:
         steps = [
             (rng.choice(step["prompts"]).format(**words), step["tokens"]) for step in tasks[task]["steps"]
         ]
-        scripts.append(Script(str(index), task, tuple(Turn(p, tokens, TEXT in p) for p, tokens in steps)))
+        scripts.append(
+            Script(str(index), task, tuple(ScriptedTurn(p, tokens, TEXT in p) for p, tokens in steps))
+        )
     return scripts

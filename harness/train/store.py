@@ -1,7 +1,6 @@
 """A corpus of token ids, and the target's features for it, in shards that appear atomically."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -11,6 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from harness.analysis.store import replacing
 
 Features = Mapping[int, Tensor]
 """By tap, [tokens, hidden size]. An example's last token has none."""
@@ -48,17 +49,8 @@ class Example:
         return replace(self, ids=self.ids[:length], answer=self.answer[:length])
 
 
-@contextmanager
-def atomically(file: Path) -> Iterator[Path]:
-    """A path to write, which becomes `file` only once it is whole."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".partial-{file.name}")
-    yield partial
-    partial.replace(file)
-
-
 def write_examples(file: Path, examples: Sequence[Example]) -> None:
-    with atomically(file) as partial:
+    with replacing(file) as partial:
         pq.write_table(pa.Table.from_pylist([asdict(e) for e in examples]), partial, compression="zstd")
 
 
@@ -71,7 +63,7 @@ def write_features(file: Path, features: Sequence[Features]) -> None:
     tensors = {
         str(tap): torch.cat([f[tap] for f in features]).to("cpu", torch.bfloat16) for tap in features[0]
     }
-    with atomically(file) as partial:
+    with replacing(file) as partial:
         save_file(tensors, partial)
 
 

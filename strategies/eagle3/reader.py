@@ -13,7 +13,7 @@ from harness.engine.checkpoint import assign, read_config, read_tensors
 from harness.engine.linear import prepare
 from harness.errors import UserError
 from strategies.eagle3.config import architecture, choose_taps, flatten
-from strategies.eagle3.lean import make_lean
+from strategies.eagle3.fusion import fuse_network
 from strategies.eagle3.network import Network
 from strategies.vocabulary import borrowed_head, check_ids, check_size
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Eagle3Checkpoint:
     network: Network
     embed: nn.Module
     head: nn.Module
@@ -31,7 +31,7 @@ class Checkpoint:
 
 def read(
     path: str, target: Model, taps: Sequence[int] | None, rope_theta: float | None, norm_output: bool | None
-) -> Checkpoint:
+) -> Eagle3Checkpoint:
     config = flatten(path, read_config(path))
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in read_tensors(path).items()}
@@ -65,8 +65,8 @@ def read(
             network.lm_head = nn.Linear(hidden, outputs, bias=False)
     assign(network, tensors, path)
     prepare(network, target.dtype, target.device)
-    make_lean(network, target.backend)
-    return Checkpoint(
+    fuse_network(network, target.backend)
+    return Eagle3Checkpoint(
         network,
         getattr(network, "embed_tokens", None) or target.module.get_input_embeddings(),
         getattr(network, "lm_head", None) or borrowed_head(target, token_ids),

@@ -16,7 +16,7 @@ from harness.errors import UserError
 from strategies.distillation import Distillation, InputScale, plain_tensors
 from strategies.eagle3.config import TAPS, architecture, choose_taps
 from strategies.eagle3.network import Network
-from strategies.eagle3.warm_start import Sample, warm_start
+from strategies.eagle3.warm_start import CorpusSample, warm_start
 
 
 class Rollout:
@@ -120,7 +120,7 @@ class Eagle3Trainee(Distillation):
             for ids in (tokens, next_tokens, self.token_ids)
         )
         nn.init.zeros_(self.network.get_parameter("layers.0.mlp.down_proj.weight"))
-        positions = Sample(features * self._scale.scale, token, next_token, next_states)
+        positions = CorpusSample(features * self._scale.scale, token, next_token, next_states)
         warm_start(self.network, positions, vocabulary, self.head)
 
     def states(self, batch: Batch, roots: Tensor, counts: Sequence[int]) -> list[Tensor]:

@@ -20,7 +20,7 @@ CODE_SIZE = 0.5  # in the state, whose other channels are of about unit size
 COPY_SIZE = 0.25
 
 
-class Sample(NamedTuple):
+class CorpusSample(NamedTuple):
     """Positions of the corpus. Embeddings are normalised."""
 
     features: Tensor  # [n, taps * H], scaled as `fc` sees them
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     next_state: Tensor  # [n, H]: the target's final state, which the drafter should give
 
 
-def warm_start(network: Any, sample: Sample, vocabulary: Tensor, head: Tensor) -> None:
+def warm_start(network: Any, sample: CorpusSample, vocabulary: Tensor, head: Tensor) -> None:
     """Even query heads copy, and odd ones read their own slot.
 
     `vocabulary` and `head` [Vd, H] are the normalised embeddings and the output rows of the draft vocabulary.

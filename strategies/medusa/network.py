@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, size: int, layers: int, bias: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(size, size, bias=bias) for _ in range(layers))
@@ -15,9 +15,9 @@ class Block(nn.Module):
         return x
 
 
-class Network(nn.Module):
+class MedusaNetwork(nn.Module):
     """From the state at position t, block k gives what an output head turns into token t + k + 2."""
 
     def __init__(self, size: int, heads: int, layers: int, bias: bool = True) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(size, layers, bias) for _ in range(heads))
+        self.blocks = nn.ModuleList(ResidualBlock(size, layers, bias) for _ in range(heads))

@@ -14,7 +14,7 @@ from harness.engine.checkpoint import MODEL_FILES, assign, read_config, read_ten
 from harness.engine.linear import prepare
 from harness.errors import UserError
 from strategies.medusa.compact import MIXES, restore
-from strategies.medusa.network import Network
+from strategies.medusa.network import MedusaNetwork
 from strategies.vocabulary import borrowed_head, check_ids, check_size
 
 FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES)
@@ -28,13 +28,13 @@ KNOWN = {
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    network: Network
+class MedusaCheckpoint:
+    network: MedusaNetwork
     heads: list[nn.Module]  # one for each block; they may all be the same
     token_ids: Tensor | None  # [Vd]: the target's id for each of a head's outputs
 
 
-def read(path: str, target: Model) -> Checkpoint:
+def read(path: str, target: Model) -> MedusaCheckpoint:
     """Heads and layers are counted from the tensors, because published configs miscount them."""
     config = read_config(path)
     # A merged checkpoint's config is the target's, with Medusa's keys added.
@@ -64,7 +64,7 @@ def read(path: str, target: Model) -> Checkpoint:
     outputs = target.vocab_size if token_ids is None else len(token_ids)
     with torch.device("meta"):
         bias = config.get("medusa_fc_bias") or "blocks.0.layers.0.bias" in tensors
-        network = Network(target.hidden_size, count, layers, bias)
+        network = MedusaNetwork(target.hidden_size, count, layers, bias)
         heads: list[nn.Module] = [
             nn.Linear(target.hidden_size, outputs, bias=False) for _ in range(own_heads)
         ]
@@ -78,7 +78,7 @@ def read(path: str, target: Model) -> Checkpoint:
         heads = (heads or [borrowed_head(target, token_ids)]) * count
     if mixed:
         heads = [nn.Sequential(mix, head) for mix, head in zip(mixes, heads, strict=True)]
-    return Checkpoint(network, heads, None if token_ids is None else token_ids.to(target.device))
+    return MedusaCheckpoint(network, heads, None if token_ids is None else token_ids.to(target.device))
 
 
 def _untied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from harness.engine.trainee import Batch
 from harness.errors import UserError
 from strategies.distillation import Distillation, InputScale, plain_tensors, regress
 from strategies.medusa.compact import MIXES, shrink
-from strategies.medusa.network import Network
+from strategies.medusa.network import MedusaNetwork
 
 
 class MedusaTrainee(Distillation):
@@ -39,7 +39,7 @@ class MedusaTrainee(Distillation):
         if layers < 1:
             raise UserError(f"recipe.layers={layers} leaves nothing to train. Use 1 or more.")
         self.layers = layers
-        self.network = Network(target.hidden_size, depth, layers)
+        self.network = MedusaNetwork(target.hidden_size, depth, layers)
         size = target.hidden_size
         self.mixes = nn.ModuleList(nn.Linear(size, size, bias=False) for _ in range(depth))
         self._scale = InputScale(size)
