@@ -9,6 +9,7 @@ from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from harness.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 # The first that fits explains the error. A gated repository's error is also a missing one's.
 HUB_REASONS: dict[type[Exception], str] = {
     errors.GatedRepoError: "is gated. Accept its licence on its hub page, and run `hf auth login`",
@@ -34,9 +35,7 @@ def local_path(path: str) -> Path:
         raise UserError(f"{path} names no installed package. Check the spelling.") from error
 
 
-def locate(
-    path: str, revision: str | None = None, files: Sequence[str] = ("config.json", ADAPTER_CONFIG)
-) -> Path:
+def locate(path: str, revision: str | None = None, files: Sequence[str] = CONFIGS) -> Path:
     """The folder of a local path, or of a hub id, of which `files` are fetched if the hub can be reached."""
     local = local_path(path)
     if local.is_dir():
@@ -56,7 +55,7 @@ def locate(
 
 def revision_of(folder: Path) -> str | None:
     """The hub commit of a folder in the hub's cache."""
-    return folder.name if folder.parent.name == "snapshots" else None
+    return folder.name if folder.match("models--*/snapshots/*") else None
 
 
 def _hub_error(path: str, revision: str | None, error: BaseException) -> UserError:

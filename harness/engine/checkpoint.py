@@ -26,7 +26,9 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 # transformers takes a generation config that it can't parse for an absent one.
-SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
+OLD_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "vocab.json")
+MAX_NESTING = 50  # Published files use about six levels. Copying a config overflows the stack at hundreds.
 BOOKKEEPING_KEYS = frozenset(
     {*PreTrainedConfig().to_dict(), "torch_dtype", "auto_map", "use_cache", "specsweep_format"}
     | {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
@@ -47,7 +49,7 @@ def check_files(path: str, revision: str | None = None) -> None:
             "into its base model with peft's merge_and_unload() and give the saved result, or give a folder "
             "without the adapter to measure the base model."
         )
-    for name in SETTINGS:
+    for name in (*SETTINGS, *OLD_SETTINGS):
         if (folder / name).exists():
             read_json(folder / name)
     for file in _weight_files(folder):
@@ -56,6 +58,15 @@ def check_files(path: str, revision: str | None = None) -> None:
         elif not revision_of(folder):
             raise UserError(f"{path} lacks {file.name}, one of its files of weights. Download it again.")
     return None
+
+
+def check_encoding(folder: Path) -> None:
+    """For transformers, which reads UTF-8 with no BOM. Our own readers take any JSON."""
+    for file in (folder / name for name in SETTINGS):
+        if file.exists() and json.detect_encoding(file.read_bytes()) != "utf-8":
+            raise UserError(
+                f"transformers can't read {file}. Save it as UTF-8, with no byte order mark (BOM)."
+            )
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -153,11 +164,23 @@ def _select(named: dict[str, Any], prefix: str) -> dict[str, Any]:
 def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        _check_nesting(content)
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply. Keep it within {MAX_NESTING} levels.") from None
+    except (OSError, ValueError) as error:
         raise UserError(f"Can't read {file}: {error}. Restore it from the checkpoint's source.") from error
     if not isinstance(content, dict):
         raise UserError(f"{file} holds no JSON object. Restore it from the checkpoint's source.")
     return content
+
+
+def _check_nesting(content: Any) -> None:
+    level = [[content]]
+    for _ in range(MAX_NESTING + 1):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for items in inner for each in items if isinstance(each, dict | list)]
+    if level:
+        raise RecursionError
 
 
 def _read_file(file: Path) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ NEUTRAL_AT_ONE = frozenset(
 )
 # The sweep has settings of its own for these.
 REPLACED = frozenset({"do_sample", "temperature", "top_k", "top_p", "max_length", "max_new_tokens"})
+# Adapters under other trainers' names or in a subfolder, and a decoding loop of the model's own.
+UNUSED_FILES = (f"*/{ADAPTER_CONFIG}", "*adapter*.*", "*[lL]o[rR][aA]*.*", "custom_generate/generate.py")
 
 
 def stop_tokens(module: Any, tokenizer: Any) -> frozenset[int]:
@@ -27,10 +29,13 @@ def stop_tokens(module: Any, tokenizer: Any) -> frozenset[int]:
 
 
 def token_ids(value: int | list[int] | None) -> list[int]:
-    return [value] if isinstance(value, int) else list(value or ())
+    ids = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(each, int) for each in ids):
+        raise ValueError(f"eos_token_id is {reprlib.repr(value)}, and must be a token id or a list of them")
+    return list(ids)
 
 
-def generation_notes(module: Any, path: str) -> list[str]:
+def generation_notes(module: Any, path: str, tokenizer: Any = None) -> list[str]:
     """Names whatever came with the model, could change its output, and is used by no cell."""
     settings = {
         key: f"{key}={reprlib.repr(value)}"
@@ -48,7 +53,26 @@ def generation_notes(module: Any, path: str) -> list[str]:
             f"{path} comes with its own code ({own_code}), and transformers' {type(module).__name__} "
             "runs in its place. Set trust_remote_code=true to run that code."
         )
+    if (end := _end_of_turn(tokenizer)) is not None and end not in stop_tokens(module, tokenizer):
+        notes.append(
+            f"The chat template of {path} ends an answer with {tokenizer.decode(end)!r} (token {end}), which "
+            "no file declares an EOS, so answers run on past it. Add it to generation_config.json's "
+            "eos_token_id to stop there."
+        )
     return notes + (_unused_files(path) if path else [])
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The special token that the chat template puts straight after a final answer, if it puts one."""
+    if not getattr(tokenizer, "chat_template", None):
+        return None
+    chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+    try:
+        _, found, rest = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Answer")
+    except Exception:  # A template is a program. One that fails is reported if a prompt needs it.
+        return None
+    ids = tokenizer.encode(rest.strip(), add_special_tokens=False) if found else []
+    return ids[0] if ids and getattr(tokenizer.added_tokens_decoder.get(ids[0]), "special", False) else None
 
 
 def _is_neutral(key: str, value: Any) -> bool:
@@ -59,8 +83,8 @@ def _is_neutral(key: str, value: Any) -> bool:
 
 def _unused_files(path: str) -> list[str]:
     folder = local_path(path)
-    files = [*folder.glob(f"*/{ADAPTER_CONFIG}"), *folder.glob("custom_generate/generate.py")]
+    files = {file for pattern in UNUSED_FILES for file in folder.glob(pattern)}
     if (folder / "model.safetensors").exists():
-        files += folder.glob("model.safetensors.index.json")  # the shards of another save
+        files.update(folder.glob("model.safetensors.index.json"))  # the shards of another save
     names = ", ".join(sorted(str(file.relative_to(folder)) for file in files))
     return [f"These files of {path} are not applied, to any cell: {names}."] if files else []

@@ -1,14 +1,12 @@
 """From a hub id or a folder to a checked `Model`."""
 
 from importlib.util import find_spec
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from harness.engine.checkpoint import check_files, read_json
+from harness.engine.checkpoint import check_encoding, check_files, read_json
 from harness.engine.fusion import fuse
 from harness.engine.generation import generation_notes, token_ids
 from harness.engine.linear import auto_dtype, prepare
@@ -65,7 +63,7 @@ def adopt(
         probe.check(model, torch.bfloat16 if quantised else dtype)
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         raise cannot_roll_back(path, f"it fails under our attention ({error!r})") from error
-    model.notes += generation_notes(module, path)
+    model.notes += generation_notes(module, path, tokenizer)
     return model
 
 
@@ -94,11 +92,14 @@ def read_model(
     """The module as stored, ready for `adopt` to cast to `dtype`; its tokenizer; and their hub commit."""
     folder = locate(path, revision)
     check_files(str(folder) if revision_of(folder) else path)
+    check_encoding(folder)
     name = local_path(path) if local_path(path).is_dir() else path
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # Many classes load without their files.
+            raise UserError(f"{path} holds no tokenizer. Copy its files from the base model.")
         if getattr(config, "quantization_config", None):
             if find_spec("accelerate") is None:
                 raise UserError(
@@ -112,20 +113,13 @@ def read_model(
         module, report = AutoModelForCausalLM.from_pretrained(name, dtype="auto", **source)
         if (dtype or auto_dtype(module.dtype, device)) == torch.float32 and _has_rounded_constants(module):
             module, report = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **source)
-    except torch.OutOfMemoryError:
+        _add_stops(module.generation_config, read_json(folder / "config.json"))
+    except (torch.OutOfMemoryError, MemoryError, UserError):
         raise
-    except (
-        OSError,
-        ValueError,
-        RuntimeError,
-        ImportError,
-        EOFError,
-        SafetensorError,
-        UnpicklingError,
-    ) as error:
+    except Exception as error:  # A wrong value in a file can raise anything.
         raise UserError(
-            f"Can't load {path}: {error}\nIt must hold a whole transformers causal LM and its tokenizer. "
-            "If a file is damaged, download it again."
+            f"Can't load {path}: {type(error).__name__}: {error}\nIt must hold a whole transformers causal "
+            "LM and its tokenizer. If a file is damaged, download it again."
         ) from error
     unknown = [key for key in report["unexpected_keys"] if not key.startswith(BUNDLED_DRAFTERS)]
     for problem, names in (("lacks", report["missing_keys"]), ("has unknown", unknown)):
@@ -134,7 +128,6 @@ def read_model(
                 f"{path} {problem} tensors for a {type(module).__name__}: {', '.join(sorted(names)[:5])}. "
                 "Check that the path is a causal LM, and that config.json belongs to these weights."
             )
-    _add_stops(module.generation_config, read_json(folder / "config.json"))
     return module, tokenizer, revision_of(folder)
 
 

@@ -229,7 +229,7 @@ def test_a_pickle_that_holds_code_is_refused(target, tmp_path):
 
 
 def test_a_hub_id_fetches_only_what_it_needs(target, tmp_path, monkeypatch):
-    snapshot = tmp_path / "snapshots" / "abc123"
+    snapshot = tmp_path / "models--owner--head" / "snapshots" / "abc123"
     snapshot.mkdir(parents=True)
     write(snapshot)
     patterns = []
