@@ -17,7 +17,7 @@ SHIPPED = "pkg://strategies/heads/"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelFiles:
     path: str
     revision: str | None = None  # the one that the user asked for
     hashed: bool = False  # the manifest holds a hash of its files, so it was a folder

@@ -4,9 +4,9 @@ import re
 from pathlib import PurePath
 from types import MappingProxyType
 
-from harness.export.cells import Cell, Tree
-from harness.export.checkpoints import Checkpoint
+from harness.export.checkpoints import ModelFiles
 from harness.export.server import Launch, Server
+from harness.export.setups import Setup
 
 OUTTYPES = {None: "auto", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 QUANTISED = {"int8": "Q8_0", "int4": "Q4_K_S"}
@@ -18,20 +18,20 @@ class LlamaCpp(Server):
     methods = MappingProxyType({"draft": "draft-simple", "ngram": "ngram-simple", "eagle3": "draft-eagle3"})
     quantises = True
 
-    def launch(self, cell: Cell, tree: Tree | None) -> Launch:
+    def launch(self, cell: Setup) -> Launch:
         launch, outtype = Launch([["llama-server"]]), OUTTYPES.get(cell.dtype, "auto")
         folder, file = _convert(launch, cell.target, _stem(cell.target), outtype)
         launch.add("--model", file)
         launch.add("--parallel", cell.facts.batch_size)
-        if tree is None:
+        if cell.is_plain:
             return launch
         launch.add("--spec-type", self.methods[cell.strategy])
-        launch.add("--spec-draft-n-max", tree.depth)
+        launch.add("--spec-draft-n-max", cell.tree.depth)
         if cell.strategy == "ngram":
             # It drops a draft that is shorter than its match, so a longer match would never draft.
-            size = min(cell.option("max_match", 6), tree.depth)
+            size = min(cell.option("max_match", 6), cell.tree.depth)
             launch.add("--spec-ngram-simple-size-n", size)
-            launch.add("--spec-ngram-simple-size-m", tree.depth)
+            launch.add("--spec-ngram-simple-size-m", cell.tree.depth)
             launch.notes.append(
                 f"llama.cpp looks up n-grams of one size only, here {size}, so acceptance will differ."
             )
@@ -52,11 +52,11 @@ class LlamaCpp(Server):
         return launch
 
 
-def _stem(checkpoint: Checkpoint) -> str:
+def _stem(checkpoint: ModelFiles) -> str:
     return re.sub(r"[^\w.-]+", "_", PurePath(checkpoint.path).name).lstrip("-.") or "model"
 
 
-def _convert(launch: Launch, checkpoint: Checkpoint, stem: str, outtype: str, *extra: str) -> tuple[str, str]:
+def _convert(launch: Launch, checkpoint: ModelFiles, stem: str, outtype: str, *extra: str) -> tuple[str, str]:
     """Add the commands that make a GGUF file. Returns the folder that they read, and the file."""
     folder = stem if checkpoint.on_hub else checkpoint.argument
     file = f"{stem}.gguf" if outtype == "auto" else f"{stem}-{outtype}.gguf"

@@ -1,4 +1,4 @@
-"""Choices as a shell script: each command is quoted, and everything else is a comment."""
+"""Setups as a shell script: each command is quoted, and everything else is a comment."""
 
 import math
 import shlex
@@ -6,26 +6,26 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from harness.errors import UserError
-from harness.export.choice import Choice
 from harness.export.server import Server
+from harness.export.setups import Setup
 
 WIDTH = 100
 EAGLE3_OVERRIDES = ("taps", "rope_theta", "norm_output")
 
 
-def script(server: Server, choices: Sequence[Choice]) -> str:
+def script(server: Server, setups: Sequence[Setup]) -> str:
     header = (
         f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups were "
         f"measured on specsweep's engine, and {server.name}'s will differ."
     )
-    if len(choices) > 1:
-        header += f" There is one command for each of {len(choices)} settings: start the one that you need."
-    return "\n\n".join([_paragraph(header), *(_block(server, choice) for choice in choices)])
+    if len(setups) > 1:
+        header += f" There is one command for each of {len(setups)} settings: start the one that you need."
+    return "\n\n".join([_paragraph(header), *(_block(server, setup) for setup in setups)])
 
 
-def _block(server: Server, choice: Choice) -> str:
-    launch = server.launch(choice.cell, choice.tree)
-    notes = [*_headline(choice), *choice.notes, *launch.notes, *_left_behind(choice)]
+def _block(server: Server, setup: Setup) -> str:
+    launch = server.launch(setup)
+    notes = [*_headline(setup), *setup.notes, *launch.notes, *_left_behind(setup)]
     lines = [_paragraph(note) for note in notes]
     if launch.preparation:
         lines.append(_paragraph(f"{server.name} reads only GGUF files. Make them first, with its converter:"))
@@ -33,44 +33,46 @@ def _block(server: Server, choice: Choice) -> str:
     return "\n".join([*lines, " \\\n    ".join(map(_quoted, launch.lines))])
 
 
-def _headline(choice: Choice) -> Iterator[str]:
-    cell, facts = choice.cell, choice.cell.facts
-    if cell.setting:
-        yield f"[{cell.setting}]"
-    where = f"at batch size {facts.batch_size} on {facts.device}, in {facts.dtype}"
-    if choice.tree is None:
+def _headline(setup: Setup) -> Iterator[str]:
+    facts, (speedup, low, high) = setup.facts, setup.speedup
+    if setup.setting:
+        yield f"[{setup.setting}]"
+    where = f"at batch size {facts.batch_size}" + (f" on {facts.device}" if facts.device else "")
+    where += f", in {facts.dtype}" if facts.dtype else ""
+    if setup.is_plain:
         yield f"Plain decoding, {where}."
         return
-    what = f"{cell.strategy} with {choice.tree}"
-    if choice.basis == "predicted":
-        yield f"{what}: predicted {choice.speedup:.2f}x at batch size {facts.batch_size}, not measured."
-    elif choice.basis == "untried":
+    what = f"{setup.strategy} with {setup.tree}"
+    if setup.basis == "predicted":
+        yield f"{what}: predicted {speedup:.2f}x at batch size {facts.batch_size}, not measured."
+    elif setup.basis == "untried":
         yield f"{what}: the nearest tree, neither measured nor predicted. Measure it before you rely on it."
-    elif math.isnan(choice.speedup):
-        yield f"{cell.name}: {what}. It has no baseline, so its speed-up is unknown."
+    elif math.isnan(speedup):
+        yield f"{setup.name}: {what}. It was not timed against a baseline, so its speed-up is unknown."
     else:
-        _, low, high = cell.speedup
         bounds = "" if math.isnan(low) else f" (95% interval {low:.2f} to {high:.2f})"
-        yield f"{cell.name}: {what}, measured {choice.speedup:.2f}x{bounds} {where}."
-        if choice.speedup >= 1 and low <= 1:
+        yield f"{setup.name}: {what}, measured {speedup:.2f}x{bounds} {where}."
+        if speedup >= 1 and low <= 1:
             yield "That is not clearly faster than plain decoding."
 
 
-def _left_behind(choice: Choice) -> Iterator[str]:
+def _left_behind(setup: Setup) -> Iterator[str]:
     """What the cell ran with, and the command does not carry."""
-    cell, facts = choice.cell, choice.cell.facts
+    facts = setup.facts
     if facts.temperature > 0:
         yield (
             f"Set sampling in each request. The run used temperature={facts.temperature:g}, "
             f"top_k={facts.top_k} and top_p={facts.top_p:g}."
         )
-    if cell.chat_template:
-        yield f"The run used the chat template {cell.chat_template}. Give the server the same."
-    if choice.tree is None:
+    if setup.chat_template:
+        yield f"The run used the chat template {setup.chat_template}. Give the server the same."
+    if setup.is_plain:
         return
     if facts.verify == "rejection":
         yield "The run sampled its drafts. A server drafts greedily by default, so acceptance will differ."
-    if overrides := [f"{key}={cell.option(key)}" for key in EAGLE3_OVERRIDES if cell.option(key) is not None]:
+    if overrides := [
+        f"{key}={setup.option(key)}" for key in EAGLE3_OVERRIDES if setup.option(key) is not None
+    ]:
         yield f"The run set {', '.join(overrides)}. The server follows the drafter's config.json: mend that."
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from harness.export.cells import Cell, Tree
+from harness.export.setups import Setup, TreeSize
 
 
 @dataclass
@@ -16,13 +16,13 @@ class Launch:
     def add(self, *words: object) -> None:
         self.lines.append([str(word) for word in words])
 
-    def add_loading(self, cell: Cell) -> None:
+    def add_loading(self, cell: Setup) -> None:
         """The flags that vLLM and SGLang spell alike."""
         if cell.target.revision:
             self.add("--revision", cell.target.revision)
         if cell.dtype:
             self.add("--dtype", cell.dtype)
-        if cell.trust_remote_code:
+        if cell.trust_remote_code or cell.option("trust_remote_code"):
             self.add("--trust-remote-code")
 
 
@@ -33,9 +33,9 @@ class Server(ABC):
     trees = "drafts only chains"
     quantises = False
 
-    def obstacle(self, cell: Cell) -> str | None:
+    def obstacle(self, cell: Setup) -> str | None:
         """Why it cannot run this cell's drafter under any tree."""
-        if cell.strategy == "baseline":
+        if cell.is_plain:
             return None
         if cell.strategy not in self.methods:
             return f"{self.name} has no {cell.strategy} strategy. It has {', '.join(self.methods)}."
@@ -55,10 +55,10 @@ class Server(ABC):
             return f"{self.name} cannot open {cell.drafter.path}. Give its folder as strategy.path."
         return None
 
-    def nearest(self, tree: Tree) -> Tree:
+    def nearest(self, tree: TreeSize) -> TreeSize:
         """The tree itself if the server has it, or else the most similar one that it has."""
-        return Tree.chain(tree.depth)
+        return TreeSize.chain(tree.depth)
 
     @abstractmethod
-    def launch(self, cell: Cell, tree: Tree | None) -> Launch:
-        """Serve the cell's target, with its drafter under `tree`. With no tree, decode plainly."""
+    def launch(self, cell: Setup) -> Launch:
+        """Serve the cell's target, with its drafter and its tree."""

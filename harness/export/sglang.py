@@ -3,8 +3,8 @@
 from dataclasses import replace
 from types import MappingProxyType
 
-from harness.export.cells import Cell, Tree
 from harness.export.server import Launch, Server
+from harness.export.setups import Setup, TreeSize
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -16,18 +16,18 @@ class SGLang(Server):
     methods = MappingProxyType({"draft": "STANDALONE", "ngram": "NGRAM", "eagle3": "EAGLE3"})
     trees = "drafts only chains and dynamic trees"
 
-    def nearest(self, tree: Tree) -> Tree:
+    def nearest(self, tree: TreeSize) -> TreeSize:
         if tree.kind != "other":
             return tree
         candidates = tree.width + (tree.depth - 1) * tree.width**2
         return replace(tree, kind="dynamic", nodes=min(tree.nodes, candidates))
 
-    def launch(self, cell: Cell, tree: Tree | None) -> Launch:
-        launch = Launch([["python", "-m", "sglang.launch_server"]])
+    def launch(self, cell: Setup) -> Launch:
+        launch, tree = Launch([["python", "-m", "sglang.launch_server"]]), cell.tree
         launch.add("--model-path", cell.target.argument)
         launch.add_loading(cell)
         launch.add("--max-running-requests", cell.facts.batch_size)
-        if tree is None:
+        if cell.is_plain:
             return launch
         launch.add("--speculative-algorithm", self.methods[cell.strategy])
         if cell.strategy == "ngram":
@@ -49,7 +49,7 @@ class SGLang(Server):
         return launch
 
 
-def _eagle3_notes(cell: Cell) -> list[str]:
+def _eagle3_notes(cell: Setup) -> list[str]:
     config, notes = cell.drafter.config, []
     if ARCHITECTURE not in (config.get("architectures") or ()):
         notes.append(

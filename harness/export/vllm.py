@@ -4,8 +4,8 @@ import json
 from types import MappingProxyType
 from typing import Any
 
-from harness.export.cells import Cell, Tree
 from harness.export.server import Launch, Server
+from harness.export.setups import Setup
 
 MEDUSA_LAYOUT = "vLLM reads Medusa heads only in its own layout, with model_type medusa"
 
@@ -17,7 +17,7 @@ class VLLM(Server):
         {"draft": "draft_model", "ngram": "ngram", "medusa": "medusa", "eagle3": "eagle3"}
     )
 
-    def obstacle(self, cell: Cell) -> str | None:
+    def obstacle(self, cell: Setup) -> str | None:
         if found := super().obstacle(cell):
             return found
         if (
@@ -38,13 +38,16 @@ class VLLM(Server):
                 )
         return None
 
-    def launch(self, cell: Cell, tree: Tree | None) -> Launch:
+    def launch(self, cell: Setup) -> Launch:
         launch = Launch([["vllm", "serve", cell.target.argument]])
         launch.add_loading(cell)
         launch.add("--max-num-seqs", cell.facts.batch_size)
-        if tree is None:
+        if cell.is_plain:
             return launch
-        config: dict[str, Any] = {"method": self.methods[cell.strategy], "num_speculative_tokens": tree.depth}
+        config: dict[str, Any] = {
+            "method": self.methods[cell.strategy],
+            "num_speculative_tokens": cell.tree.depth,
+        }
         if cell.strategy == "ngram":
             config["prompt_lookup_min"] = cell.option("min_match", 1)
             config["prompt_lookup_max"] = cell.option("max_match", 6)

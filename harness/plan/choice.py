@@ -9,9 +9,9 @@ from harness.plan.config import Command
 from harness.plan.costs import Costs
 from harness.plan.predict import Predictor
 from harness.plan.ranks import among
+from harness.plan.recorder import Recording
 from harness.plan.replay import Replay
-from harness.plan.search import Tree, search
-from harness.plan.survey import Recording
+from harness.plan.search import PathTree, search
 from harness.workloads.selection import split_evenly
 
 TREES = "harness.engine.shapes"
@@ -25,7 +25,7 @@ def halves(recording: Recording) -> tuple[list[str], list[str]]:
 
 
 def candidates(
-    recording: Recording, costs: Costs, command: Command, named: Sequence[Tree]
+    recording: Recording, costs: Costs, command: Command, named: Sequence[PathTree]
 ) -> Iterator[Candidate]:
     strategy = recording.job.cell.strategy.name
     step = recording.name.lower() if recording.name.lower() in costs.steps else strategy.lower()

@@ -11,17 +11,17 @@ from harness.errors import UserError
 from harness.experiment.jobs import Job, drafter_key
 from harness.experiment.records import drafter_options
 from harness.plan import choice
+from harness.plan.recorder import Recorder, Recording
 from harness.plan.replay import Replay
-from harness.plan.survey import Recording, Survey
 
 BEST_TREE = "best_tree.json"
 
 
 def write_outcome(
-    survey: Survey, recordings: Sequence[Recording], candidates: Sequence[Candidate], jobs: Sequence[Job]
+    recorder: Recorder, recordings: Sequence[Recording], candidates: Sequence[Candidate], jobs: Sequence[Job]
 ) -> None:
-    command = survey.command
-    notes = [*survey.notes, *_gaps(survey, recordings, candidates)]
+    command = recorder.command
+    notes = [*recorder.notes, *_gaps(recorder, recordings, candidates)]
     if not (leading := choice.shortlist(candidates, command.run_sizes[0], 1)):
         raise UserError("\n".join(["No tree can be planned.", *notes]))
     best, by_name = leading[0], {each.name: each for each in recordings}
@@ -40,7 +40,7 @@ def write_outcome(
         own_costs=bool(command.options.costs),
         chosen=chosen,
         held_out=held_out,
-        files=[path.name for path in survey.files],
+        files=[path.name for path in recorder.files],
         notes=notes,
         candidates=[replace(c, cell=runs.get((c.drafter, c.batch_size, c.paths))) for c in candidates],
     )
@@ -61,11 +61,13 @@ def _described(recording: Recording) -> PlannedDrafter:
     return PlannedDrafter(cell.strategy.name, cell.drafter_path, drafter_options(cell))
 
 
-def _gaps(survey: Survey, recordings: Sequence[Recording], candidates: Sequence[Candidate]) -> Iterator[str]:
+def _gaps(
+    recorder: Recorder, recordings: Sequence[Recording], candidates: Sequence[Candidate]
+) -> Iterator[str]:
     """What has no prediction, and why."""
-    supplied = survey.command.options.costs
+    supplied = recorder.command.options.costs
     cause = "plan.costs needs its rows, and verify rows with nodes" if supplied else "memory ran out"
     for recording in recordings:
         priced = {each.batch_size for each in candidates if each.drafter == recording.name}
-        if missing := [str(size) for size in survey.command.batch_sizes if size not in priced]:
+        if missing := [str(size) for size in recorder.command.batch_sizes if size not in priced]:
             yield f"{recording.name} has no prediction at batch size {', '.join(missing)}: {cause}."

@@ -10,7 +10,7 @@ import numpy as np
 from harness.plan.costs import Costs
 from harness.plan.ranks import UNRANKED, RankedTurn, contexts
 from harness.plan.replay import Replay
-from harness.plan.search import Tree
+from harness.plan.search import PathTree
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Predictor:
         self._verify = cache(lambda size, nodes: costs.verify(size, context, nodes))
         self._draft = cache(lambda size, depth, nodes: costs.draft(step, size, context, depth, nodes))
 
-    def __call__(self, tree: Tree, batch_sizes: Sequence[int], trimmed: bool) -> list[Prediction]:
+    def __call__(self, tree: PathTree, batch_sizes: Sequence[int], trimmed: bool) -> list[Prediction]:
         """With `trimmed`, the target is spared the nodes that the drafter has nothing for."""
         roots = self._replay.roots(tree)
         length = self._replay.tokens / len(roots)
@@ -45,7 +45,7 @@ class Predictor:
             predictions.append(Prediction(length, speedup if known else None))
         return predictions
 
-    def _drafted(self, tree: Tree, roots: np.ndarray) -> np.ndarray:
+    def _drafted(self, tree: PathTree, roots: np.ndarray) -> np.ndarray:
         """The nodes of each round. Depth 1 is known; a deeper node is there as often as on record."""
         ranks, offered = self._replay.ranks, self._replay.offered
         deeper = offered[:, 1:][ranks[:, :-1] != UNRANKED]

@@ -32,6 +32,7 @@ def can_replay(drafter: Drafter) -> bool:
     return drafter.replayable and type(drafter).propose is Drafter.propose
 
 
+@torch.inference_mode()
 def record(
     target: Model,
     drafter: Drafter,
@@ -41,17 +42,15 @@ def record(
     report: Callable[[float], None] = lambda share: None,
 ) -> list[RankedTurn]:
     """Rank `depth` tokens ahead of each position, for `slots` transcripts at a time."""
-    order = sorted(range(len(transcripts)), key=lambda index: -len(transcripts[index].output_ids))
+    order = sorted(transcripts, key=lambda each: -len(each.output_ids))
     longest = max(len(each.prompt_ids) + len(each.output_ids) for each in transcripts)
-    found: dict[int, RankedTurn] = {}
-    with torch.inference_mode():
-        drafter.allocate(slots, longest + 2 * depth + 2)
-        for first in range(0, len(order), slots):
-            batch = order[first : first + slots]
-            ranked = _record_batch(target, drafter, [transcripts[index] for index in batch], depth)
-            found.update(zip(batch, ranked, strict=True))
-            report(len(found) / len(order))
-    return [found[index] for index in range(len(transcripts))]
+    found = {}
+    drafter.allocate(slots, longest + 2 * depth + 2)
+    for first in range(0, len(order), slots):
+        for turn in _record_batch(target, drafter, order[first : first + slots], depth):
+            found[turn.prompt_id, turn.turn] = turn
+        report(len(found) / len(order))
+    return [found[each.prompt_id, each.turn] for each in transcripts]
 
 
 def _record_batch(

@@ -30,7 +30,7 @@ from harness.plan.config import Command
 from harness.plan.costs import Costs, read_costs
 from harness.plan.outcome import clear_outcome, write_outcome
 from harness.plan.record import can_replay
-from harness.plan.survey import Recording, Survey
+from harness.plan.recorder import Recorder, Recording
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,13 @@ def run_plan(composer: Composer, command: Command) -> Results:
     leads = _leads(command, asked)
     with folder.claim(sweep.output_dir):
         store.update_manifest(sweep.output_dir, {})
-        survey = Survey(command, _costs_file(command, [*leads.values(), *asked]))
+        recorder = Recorder(command, _costs_file(command, [*leads.values(), *asked]))
         recordings = [
             recording
             for name, job in leads.items()
-            if (recording := _survey(console, survey, loader, name, job, _named(command, asked, job)))
+            if (recording := _recording(console, recorder, loader, name, job, _named(command, asked, job)))
         ]
-        costs = supplied or Costs(survey.costs)
+        costs = supplied or Costs(recorder.costs)
         candidates = [
             candidate
             for each in recordings
@@ -59,8 +59,8 @@ def run_plan(composer: Composer, command: Command) -> Results:
         ]
         sweep = replace(sweep, cells=_cells(command, asked, recordings, candidates), single=False)
         jobs = make_jobs(sweep)
-        if recordings or not survey.left_to_measure:
-            write_outcome(survey, recordings, candidates, jobs)
+        if recordings or not recorder.left_to_measure:
+            write_outcome(recorder, recordings, candidates, jobs)
         else:
             clear_outcome(sweep.output_dir)
         return run_jobs(console, composer, sweep, jobs, loader)
@@ -97,12 +97,12 @@ def _costs_file(command: Command, jobs: Sequence[Job]) -> Path:
     return (command.sweep.output_dir / PLAN_FILE).with_name(f"costs-{digest}.csv")
 
 
-def _survey(
-    console: Console, survey: Survey, loader: Loader, name: str, job: Job, named: Sequence[FixedShape]
+def _recording(
+    console: Console, recorder: Recorder, loader: Loader, name: str, job: Job, named: Sequence[FixedShape]
 ) -> Recording | None:
     """None for a drafter that can only be measured, or cannot run at all."""
     try:
-        return _record_and_time(console, survey, loader.prepare(job), name, named)
+        return _record_and_time(console, recorder, loader.prepare(job), name, named)
     except IncompatibleError as error:
         reason = str(error)
     except UserError:
@@ -110,29 +110,29 @@ def _survey(
     except Exception as error:  # As in a sweep: one drafter's crash must not cost the rest.
         if not is_out_of_memory(error):
             log.exception("%s failed", name)
-        survey.left_to_measure.append(name)
+        recorder.left_to_measure.append(name)
         reason = f"Recording or timing it failed, so it is measured. {type(error).__name__}: {error}"
-    survey.notes.append(f"{name} is not planned. {reason}")
-    say(console, f"Warning: {survey.notes[-1]}", "yellow")
+    recorder.notes.append(f"{name} is not planned. {reason}")
+    say(console, f"Warning: {recorder.notes[-1]}", "yellow")
     return None
 
 
 def _record_and_time(
-    console: Console, survey: Survey, parts: Parts, name: str, named: Sequence[FixedShape]
+    console: Console, recorder: Recorder, parts: Parts, name: str, named: Sequence[FixedShape]
 ) -> Recording:
     if parts.drafter is None or not can_replay(parts.drafter):
-        survey.left_to_measure.append(name)
+        recorder.left_to_measure.append(name)
         raise IncompatibleError("It is not replayable, so it is measured with the tree that you gave.")
     began = time.monotonic()
     with cell_progress(console, f"Recording {name}") as report:
-        recording = survey.record(name, parts, parts.drafter, report)
+        recording = recorder.record(name, parts, parts.drafter, report)
     recorded = time.monotonic()
     say(console, f"{name}: recorded, {recorded - began:.1f} s")
-    if not survey.command.options.costs:
-        survey.time(recording, parts, parts.drafter, named)
+    if not recorder.command.options.costs:
+        recorder.time(recording, parts, parts.drafter, named)
         say(console, f"{name}: costs measured, {time.monotonic() - recorded:.1f} s")
-    if any(shape.depth > survey.command.depth for shape in named):
-        survey.notes.append(f"Your tree for {name} has no prediction. Set draft_length to its depth.")
+    if any(shape.depth > recorder.command.depth for shape in named):
+        recorder.notes.append(f"Your tree for {name} has no prediction. Set draft_length to its depth.")
     return recording
 
 

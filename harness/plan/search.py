@@ -7,17 +7,17 @@ from harness.plan.replay import Path, Replay
 
 TRIED = 8  # the likeliest nodes that are replayed as a tree's next
 
-Tree = tuple[Path, ...]
+PathTree = tuple[Path, ...]
 
 
-def search(replay: Replay, depth: int, max_nodes: int) -> list[Tree]:
+def search(replay: Replay, depth: int, max_nodes: int) -> list[PathTree]:
     """For each depth up to `depth`: its chain, then the best tree found of each larger size.
 
     Taking the most frequent nodes is optimal if rounds start anywhere. They start after a miss, so that
     tree competes, by exact replay, with the last size's winner plus each of a few likely nodes.
     """
     frequencies = replay.frequencies()
-    trees: list[Tree] = []
+    trees: list[PathTree] = []
     for limit in range(1, min(depth, max_nodes) + 1):
         best = frequent = tuple((0,) * size for size in range(1, limit + 1))
         trees.append(best)
@@ -29,7 +29,7 @@ def search(replay: Replay, depth: int, max_nodes: int) -> list[Tree]:
     return [tuple(sorted(tree, key=lambda path: (len(path), path))) for tree in trees]
 
 
-def _likeliest(tree: Tree, frequencies: Mapping[Path, int], depth: int) -> list[Path]:
+def _likeliest(tree: PathTree, frequencies: Mapping[Path, int], depth: int) -> list[Path]:
     """Nodes that could join: first children and next siblings.
 
     A gap in the ranks would mostly fit noise, and the rejection rule would close it.

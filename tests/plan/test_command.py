@@ -13,10 +13,10 @@ from harness.analysis.plan import Plan
 from harness.config.composer import quote
 from harness.experiment import runner
 from harness.export import __main__ as export
-from harness.plan import survey, timing
+from harness.plan import measure_costs, recorder
 from harness.plan.__main__ import main
 from harness.plan.costs import read_costs
-from harness.plan.rig import Rig
+from harness.plan.round_timer import RoundTimer
 from tests.tiny import CONFORMANCE
 
 TINY = [
@@ -47,7 +47,7 @@ def plan(out, line):
 @pytest.fixture
 def undrawn(monkeypatch):
     monkeypatch.setattr(runner, "publish", harness.load)
-    monkeypatch.setattr(timing, "PASSES", 3)
+    monkeypatch.setattr(measure_costs, "MOST", 3)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_new_costs_reuse_the_ranks_and_plain_decoding_can_win(
     planned, server, tmp_path, undrawn, monkeypatch
 ):
     out = shutil.copytree(planned[0], tmp_path / "out")
-    monkeypatch.setattr(survey, "record", None)
+    monkeypatch.setattr(recorder, "record", None)
     (tmp_path / "slow.csv").write_text(SERVER.replace(",0\n", ",500\n"))
     results = plan(out, f"{server} plan.costs={tmp_path / 'slow.csv'} plan.confirm=0")
     assert outlook.advice(results.plan, results.summary)[0].startswith("Plain decoding is predicted to beat")
@@ -139,23 +139,23 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
         <= costs.draft("ngram", 1, 0, 2, 2)
         <= costs.draft("ngram", 1, 0, 2, 3)
     )
-    monkeypatch.setattr(survey, "record", None)
-    monkeypatch.setattr(survey, "Rig", None)
+    monkeypatch.setattr(recorder, "record", None)
+    monkeypatch.setattr(recorder, "RoundTimer", None)
     assert plan(tmp_path, line).plan.stored == first.stored
     assert "Running 0 of" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("refuses", ["the system", "the allocator"])
 def test_a_batch_size_that_does_not_fit_costs_no_other(tmp_path, undrawn, monkeypatch, refuses):
-    class Small(Rig):
+    class Small(RoundTimer):
         notes = ("A capture failed.",)
 
-        def visit(self, setting, points):
-            if setting.batch_size > 2 and any(point.depth for point in points):
+        def round_ms(self, setting, point):
+            if setting.batch_size > 2 and point.depth:
                 raise MemoryError
-            return super().visit(setting, points)
+            return super().round_ms(setting, point)
 
-    monkeypatch.setattr(survey, "Rig", Small)
+    monkeypatch.setattr(recorder, "RoundTimer", Small)
     line = "strategy=medusa draft_length=1 plan.max_nodes=2 plan.confirm=0 dataset.limit=2"
     planned = plan(tmp_path, f"{line} plan.batch_sizes=[2,{10**9 if refuses == 'the system' else 4}]").plan
     assert set(planned.candidates["batch_size"]) == {1, 2}

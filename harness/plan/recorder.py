@@ -17,12 +17,12 @@ from harness.experiment.loader import Parts
 from harness.experiment.memory import fits, is_out_of_memory, release_memory
 from harness.plan.config import Command
 from harness.plan.costs import Cost, Costs, read_costs, write_costs
+from harness.plan.measure_costs import Reach, measure, on_scale_of
 from harness.plan.ranks import RankedTurn, contexts, read_ranks, write_ranks
 from harness.plan.record import Transcript, record
 from harness.plan.replay import Replay
-from harness.plan.rig import Rig, Setting, Subject
+from harness.plan.round_timer import Point, RoundTimer, Setting, Subject
 from harness.plan.search import search
-from harness.plan.timing import Reach, drafter_points, measure, on_scale_of
 
 MOST_SLOTS, MOST_CACHED = 16, 16_384  # requests and tokens that recording keeps in a cache at once
 
@@ -39,7 +39,7 @@ class Recording:
 
 
 @dataclass
-class Survey:
+class Recorder:
     command: Command
     costs_file: Path
     costs: list[Cost] = field(default_factory=list)
@@ -105,21 +105,20 @@ class Survey:
 def _measure_what_fits(
     subject: Subject, step: str, depth: int, reaches: dict[int, Reach], lengths: Sequence[int]
 ) -> tuple[list[Cost], list[str]]:
-    """Costs and the rig's notes, giving up the largest batch size until memory suffices."""
+    """Costs and the timer's notes, giving up the largest batch size until memory suffices."""
     target = subject.target
-    rig: Rig | None
+    timer: RoundTimer | None
     while reaches:
         largest, nodes = Setting(max(reaches), max(lengths)), max(each.most for each in reaches.values())
-        growth = len(drafter_points(depth, nodes)) * (depth + 1)
-        cache = target.cache_bytes(largest.batch_size, largest.context + growth + nodes)
+        cache = target.cache_bytes(largest.batch_size, largest.context + depth + nodes)
         try:
             if fits(2 * cache, target.device):  # the target's and the drafter's
-                rig = Rig(subject, largest, nodes, growth)
-                return measure(rig, step, depth, reaches, lengths), rig.notes
+                timer = RoundTimer(subject, largest, Point(depth, nodes))
+                return measure(timer, step, depth, reaches, lengths), timer.notes
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        rig = None  # Its cache and graphs go, and so does the drafter's cache.
+        timer = None  # Its cache and graphs go, and so does the drafter's cache.
         with torch.inference_mode():
             subject.drafter.allocate(1, 1)
         release_memory()

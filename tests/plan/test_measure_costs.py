@@ -3,14 +3,14 @@
 import pytest
 
 from harness.plan.costs import VERIFY, Cost, Costs
-from harness.plan.rig import PLAIN, Point, Setting
-from harness.plan.timing import FEWEST, PASSES, Reach, measure, on_scale_of
+from harness.plan.measure_costs import FEWEST, MOST, Reach, measure, on_scale_of
+from harness.plan.round_timer import PLAIN, Point, Setting
 
 EIGHT = {1: Reach(ceiling=99, least=1, most=8)}
 
 
 class Machine:
-    """Stands in for the rig. `weather` turns a round's calm time into its time now."""
+    """Stands in for the timer. `weather` turns a round's calm time into its time now."""
 
     def __init__(self, weather=lambda machine, point, ms: ms):
         self.weather, self.now, self.rounds = weather, 0, []
@@ -18,16 +18,14 @@ class Machine:
     def allocate(self, points):
         self.allocated = set(points)
 
-    def visit(self, setting, points):
-        times = []
-        for point in points:
-            assert not point.depth or point in self.allocated
-            drafting = 1 + 2 * point.depth + 0.5 * (point.nodes - point.depth) if point.depth else 0
-            calm = setting.batch_size * (10 + setting.context / 100 + point.nodes + drafting)
-            times.append(self.weather(self, point, calm))
-            self.now += times[-1]
-            self.rounds.append((setting, point, self.now))
-        return times
+    def round_ms(self, setting, point):
+        assert not point.depth or point in self.allocated
+        drafting = 1 + 2 * point.depth + 0.5 * (point.nodes - point.depth) if point.depth else 0
+        calm = setting.batch_size * (10 + setting.context / 100 + point.nodes + drafting)
+        ms = self.weather(self, point, calm)
+        self.now += ms
+        self.rounds.append((setting, point, self.now))
+        return ms
 
 
 def test_a_calm_machines_costs_are_recovered():
@@ -100,7 +98,7 @@ def test_slow_rounds_run_less_often_but_over_the_whole_measurement():
     machine = Machine()
     measure(machine, "head", 1, {size: Reach(ceiling=99, least=1, most=1) for size in (1, 64)}, [100])
     order = [(setting.batch_size, point) for setting, point, _ in machine.rounds]
-    assert order.count((1, Point(1, 1))) == 1 + PASSES and order.count((64, Point(1, 1))) == 1 + FEWEST
+    assert order.count((1, Point(1, 1))) == 1 + MOST and order.count((64, Point(1, 1))) == 1 + FEWEST
     last = max(index for index, each in enumerate(order) if each == (64, PLAIN))
     assert last > 0.6 * len(order)
 

@@ -1,10 +1,5 @@
-"""Measures costs on this device, with each point's rounds spread over the whole measurement.
+"""Times rounds on this device, and fits a table of costs to them."""
 
-A machine's state moves a plain step and a tree's round unequally, so their ratio at one moment is not the
-ratio that a run will see.
-"""
-
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
@@ -13,15 +8,14 @@ import numpy as np
 from scipy.optimize import nnls
 
 from harness.plan.costs import VERIFY, Cost
-from harness.plan.rig import PLAIN, Point, Rig, Setting
+from harness.plan.round_timer import PLAIN, Point, RoundTimer, Setting
+from harness.timing import sample
 
-FEWEST, PASSES = 3, 24  # a point's fewest and most rounds
+FEWEST, MOST = 3, 24  # a point's fewest and most rounds
 BUDGET_MS = 700  # what they may take, if it is more than the fewest do
 STALL = 2  # a round that takes this many times the usual is left out
 TIMED_DEPTHS = (1, 2, 4, 8, 16)
 VERIFY_NODES = (1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63, 95, 127, 191)
-
-Times = dict[Point, list[float]]
 
 
 @dataclass(frozen=True)
@@ -41,16 +35,21 @@ def drafter_points(depth: int, nodes: int, shallower: Sequence[int] = TIMED_DEPT
 
 
 def measure(
-    rig: Rig, step: str, depth: int, reaches: Mapping[int, Reach], contexts: Sequence[int]
+    timer: RoundTimer, step: str, depth: int, reaches: Mapping[int, Reach], contexts: Sequence[int]
 ) -> list[Cost]:
     """The costs of verifying and of one drafter, named `step`, at each batch size and context."""
-    points: dict[Setting, list[Point]] = {}
+    cases: list[tuple[Setting, Point]] = []
     for size in sorted(reaches, reverse=True):  # Largest first, so that later graphs fit in its memory.
-        free = _grow(rig, Setting(size, min(contexts)), reaches[size])
+        free = _grow(timer, Setting(size, min(contexts)), reaches[size])
         every = [PLAIN, *free, *drafter_points(depth, free[-1].nodes)]
-        points |= {Setting(size, context): every for context in contexts}
-    rig.allocate(point for each in points.values() for point in each if point.depth)
-    times = _sample(rig, points)
+        cases += [(Setting(size, context), point) for context in contexts for point in every]
+    timer.allocate(point for _, point in cases if point.depth)
+    # A first round warms each case up, and tells how many of them the budget holds.
+    repeats = {case: min(MOST, max(FEWEST, int(BUDGET_MS / timer.round_ms(*case)))) for case in cases}
+    samples = sample({case: lambda _, case=case: timer.round_ms(*case) for case in cases}, repeats)
+    times: dict[Setting, dict[Point, list[float]]] = {}
+    for (setting, point), each in samples.items():
+        times.setdefault(setting, {})[point] = each
     return [row for setting in sorted(times) for row in _rows(step, setting, times[setting])]
 
 
@@ -65,41 +64,18 @@ def on_scale_of(known: Sequence[Cost], rows: Sequence[Cost]) -> list[Cost]:
     return [replace(row, ms=round(row.ms * scales[row.batch_size, row.context], 4)) for row in rows]
 
 
-def _grow(rig: Rig, setting: Setting, reach: Reach) -> list[Point]:
+def _grow(timer: RoundTimer, setting: Setting, reach: Reach) -> list[Point]:
     """Ever larger trees, up to the first that is over the ceiling at every try."""
     points = []
     for nodes in (*(size for size in VERIFY_NODES if size < reach.most), reach.most):
         points.append(Point(0, nodes))
-        tries = (rig.visit(setting, [points[-1], PLAIN]) for _ in range(FEWEST))
-        if nodes >= reach.least and all(tree > reach.ceiling * plain for tree, plain in tries):
+        ratios = (timer.round_ms(setting, points[-1]) / timer.round_ms(setting, PLAIN) for _ in range(FEWEST))
+        if nodes >= reach.least and all(ratio > reach.ceiling for ratio in ratios):
             break
     return points
 
 
-def _sample(rig: Rig, points: Mapping[Setting, Sequence[Point]]) -> dict[Setting, Times]:
-    """Each pass visits every setting, and runs the points that are due there in a new order."""
-    chance = random.Random(0)
-    times = {
-        setting: {point: [ms] for point, ms in zip(each, rig.visit(setting, each), strict=True)}
-        for setting, each in points.items()
-    }
-    for done in range(PASSES):
-        for setting, own in times.items():
-            due = [point for point, so_far in own.items() if _is_due(so_far, done)]
-            chance.shuffle(due)
-            for point, ms in zip(due, rig.visit(setting, due), strict=True):
-                own[point].append(ms)
-    # Each point's first round was to warm up.
-    return {setting: {point: ms[1:] for point, ms in own.items()} for setting, own in times.items()}
-
-
-def _is_due(so_far: Sequence[float], passes_done: int) -> bool:
-    """Each round falls in the middle of its share of the passes, so that a steady drift cancels."""
-    wanted = max(FEWEST, int(BUDGET_MS / min(so_far)))
-    return (len(so_far) - 0.5) * PASSES <= (passes_done + 1) * wanted
-
-
-def _rows(step: str, setting: Setting, times: Times) -> Iterator[Cost]:
+def _rows(step: str, setting: Setting, times: Mapping[Point, Sequence[float]]) -> Iterator[Cost]:
     """Drafting is whatever a real round takes beyond verifying as many nodes.
 
     Such differences are noisy, and the search would pick whichever came out low. So they are fitted to

@@ -1,6 +1,6 @@
 """Real rounds of any size, in any order, over one cache that was never filled."""
 
-import time
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from harness.config import Cell
-from harness.engine import Commit, Draft, Drafter, Engine, Frontier, Model, Ranking, Sampling, Shape, Tree
+from harness.engine import Commit, Draft, Drafter, Engine, Model, Sampling, Shape, Tree
+from harness.engine.clock import now
 from harness.engine.graphs import Capture, CudaCapture
 from harness.engine.round import drafter_capacity
 from harness.engine.shapes import sparse
@@ -63,7 +64,7 @@ class _Free(Drafter):
 class _Full(Drafter):
     """A drafter with its absent nodes filled in, so that the target's part of the round is a known one.
 
-    It leaves allocating to the rig: the graphs of every engine must hold the same tensors.
+    It leaves allocating to the timer: the graphs of every engine must hold the same tensors.
     """
 
     def __init__(self, drafter: Drafter) -> None:
@@ -74,84 +75,66 @@ class _Full(Drafter):
     def observe(self, commit: Commit) -> None:
         self._drafter.observe(commit)
 
-    def rank(self, frontier: Frontier) -> Ranking:
-        return self._drafter.rank(frontier)
-
     def propose(self, tree: Tree) -> Draft:
-        draft = tree.grow(self.rank)
+        draft = tree.grow(self._drafter.rank)
         return Draft(draft.tokens.clamp(min=0), draft.parents, draft.q, draft.entries, draft.sight)
 
 
-class Rig:
+class RoundTimer:
     """An engine for each batch size and point, all in the memory of one.
 
-    A visit may ask for a setting up to `largest`, and for trees of up to `nodes` that emit `growth` tokens.
+    It times settings up to `largest`, and trees up to `deepest`.
     """
 
     def __init__(
-        self, subject: Subject, largest: Setting, nodes: int, growth: int, capture: Capture | None = None
+        self, subject: Subject, largest: Setting, deepest: Point, capture: Capture | None = None
     ) -> None:
-        target = subject.target
+        target, growth = subject.target, deepest.depth + 2
         self._subject, self._slots = subject, largest.batch_size
-        self._longest = max(1, min(largest.context, target.context_limit - growth - 1))
-        self._max_length = self._longest + growth + 1
+        self._longest = max(1, min(largest.context, target.context_limit - growth))
+        self._max_length = self._longest + growth
         with torch.inference_mode():
-            self._cache = target.new_cache(self._slots, self._max_length + nodes + 1)
+            self._cache = target.new_cache(self._slots, self._max_length + deepest.nodes + 1)
         graphed = target.device.type == "cuda" and subject.cell.cuda_graphs
         self._capture = capture or (CudaCapture() if graphed else None)
         self._free, self._full = _Free(target, subject.text), _Full(subject.drafter)
-        self._engines: dict[tuple[int, Point], Engine] = {}
-        self._offset = 0
+        self._text = itertools.cycle(subject.text)
+        self.engines: dict[tuple[int, Point], Engine] = {}
 
     @property
     def notes(self) -> list[str]:
         """Why some rounds did not run as they should, such as a capture that failed."""
-        return list(dict.fromkeys(note for engine in self._engines.values() for note in engine.notes))
+        return list(dict.fromkeys(note for engine in self.engines.values() for note in engine.notes))
 
     @torch.inference_mode()
     def allocate(self, points: Iterable[Point]) -> None:
-        """Make room in the drafter for all its points, before any of them is visited."""
+        """Make room in the drafter for all its points, before any of them is timed."""
         capacity = max(drafter_capacity(point.shape, self._max_length) for point in points)
         self._subject.drafter.allocate(self._slots, capacity)
 
     @torch.inference_mode()
-    def visit(self, setting: Setting, points: Sequence[Point]) -> list[float]:
-        """The milliseconds of one round at each point, for a full batch."""
-        size, context = setting.batch_size, min(setting.context, self._longest)
-        engines = [self._engine(size, point) for point in points]  # First, since capturing resets every slot.
+    def round_ms(self, setting: Setting, point: Point) -> float:
+        """One round of a full batch, with each slot on a new stretch of the text."""
+        size, context, target = setting.batch_size, min(setting.context, self._longest), self._subject.target
+        engine = self._engine(size, point)  # First, since capturing resets every slot.
+        texts = [list(itertools.islice(self._text, context + 1)) for _ in range(size)]
         # A capturable drafter cannot read its state, so its time does not depend on it. Others need a prompt.
-        stateful = [bool(point.depth) and not self._full.capturable for point in points]
-        roots = self._start(size, context, any(stateful))
-        lengths, times = torch.full_like(roots, context), []
-        for engine, live in zip(engines, stateful, strict=True):
-            state = engine.round
-            state.lengths[:], state.roots[:], state.live[:] = lengths, roots, live
-            bound = int(lengths.max())
-            began = time.perf_counter()
-            engine.advance(range(size), bound)
-            times.append(1000 * (time.perf_counter() - began))
-            if live:
-                lengths, roots = state.lengths.clone(), state.roots.clone()
-        return times
-
-    def _start(self, size: int, context: int, tell_drafter: bool) -> torch.Tensor:
-        """Move each slot to a new stretch of the text, and return their roots."""
-        target, text, roots = self._subject.target, self._subject.text, []
-        for slot in range(size):
-            self._offset += context + 1
-            roots.append(text[self._offset % len(text)])
-            if tell_drafter:
-                ids = [text[at % len(text)] for at in range(self._offset - context, self._offset + 1)]
-                width = len(self._full.taps) * target.hidden_size
-                features = torch.zeros(context, width, dtype=target.dtype, device=target.device)
+        if point.depth and not self._full.capturable:
+            width = len(self._full.taps) * target.hidden_size
+            features = torch.zeros(context, width, dtype=target.dtype, device=target.device)
+            for slot, ids in enumerate(texts):
                 commit_prompt(self._full, slot, ids, features)
-        return torch.tensor(roots, device=target.device)
+        roots = torch.tensor([ids[-1] for ids in texts], device=target.device)
+        engine.place(torch.full_like(roots, context), roots, live=False)
+        began = now(target.device)
+        engine.advance(range(size), context)
+        return 1000 * (now(target.device) - began)
 
     def _engine(self, size: int, point: Point) -> Engine:
-        if (size, point) not in self._engines:
+        if (size, point) not in self.engines:
             subject = self._subject
             drafter = self._full if point.depth else self._free
-            self._engines[size, point] = Engine(
+            self.engines[size, point] = Engine(
                 subject.target,
                 drafter if point.nodes else None,
                 point.shape if point.nodes else None,
@@ -162,4 +145,4 @@ class Rig:
                 graphs=self._capture or False,
                 shared=self._cache,
             )
-        return self._engines[size, point]
+        return self.engines[size, point]

@@ -1,0 +1,153 @@
+"""What could be served: a run's cells and its plan's chains, reduced to what a launch command needs."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import yaml
+
+from harness.analysis import Results, store
+from harness.analysis.intervals import Interval
+from harness.analysis.plan import Plan
+from harness.analysis.ranking import contenders
+from harness.errors import UserError
+from harness.export.checkpoints import ModelFiles
+
+DYNAMIC_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class TreeSize:
+    kind: Literal["chain", "dynamic", "other"]
+    depth: int
+    nodes: int  # without the root
+    width: int
+
+    @classmethod
+    def chain(cls, depth: int) -> "TreeSize":
+        return cls("chain", depth, depth, 1)
+
+    def __str__(self) -> str:
+        if self.kind == "chain":
+            return f"a chain of {self.depth}"
+        return f"a dynamic tree of depth {self.depth}, width {self.width} and {self.nodes} nodes"
+
+
+@dataclass(frozen=True)
+class Setup:
+    facts: store.CellFacts
+    setting: str
+    speedup: Interval
+    timed: bool  # False for a cell that did not run, or whose runner has no clock
+    contends: bool  # timed, and neither lossy nor faulty
+    tree: TreeSize  # of depth 0 for plain decoding
+    target: ModelFiles
+    drafter: ModelFiles  # with an empty path where the strategy has none
+    dtype: str | None  # the one that the user asked for
+    trust_remote_code: bool
+    chat_template: str | None
+    basis: Literal["measured", "predicted", "untried"] = "measured"
+    notes: tuple[str, ...] = ()
+
+    def noting(self, *notes: str) -> "Setup":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def __str__(self) -> str:
+        return self.name if math.isnan(self.speedup.value) else f"{self.name} ({self.speedup.value:.2f}x)"
+
+    @property
+    def name(self) -> str:
+        return self.facts.cell
+
+    @property
+    def strategy(self) -> str:
+        return self.facts.strategy
+
+    @property
+    def is_plain(self) -> bool:
+        return self.strategy == "baseline"
+
+    def option(self, key: str, default: Any = None) -> Any:
+        return self.facts.options.get(key, default)
+
+    @property
+    def family(self) -> tuple[str, ...]:
+        """Equal for the cells of one drafter in one setting."""
+        return self.setting, self.strategy, self.drafter.path, json.dumps(self.facts.options, sort_keys=True)
+
+
+def read_cells(results: Results, folder: Path) -> list[Setup]:
+    (manifest,) = results.manifests.values()
+    hashed = {path for path, weights in manifest.get("models", {}).items() if "sha256:" in str(weights)}
+    sound = set(contenders(results.summary)["cell"])
+    cells = []
+    for row in results.summary.to_dict("records"):
+        facts, model = store.read_facts(folder, row["cell"]), _model_config(folder, row["cell"])
+        cells.append(
+            Setup(
+                facts=facts,
+                setting=row["setting"],
+                speedup=Interval(row["speedup"], row["speedup_low"], row["speedup_high"]),
+                timed=pd.notna(row["tokens_per_s"]),
+                contends=row["cell"] in sound,
+                tree=_tree(facts),
+                target=ModelFiles(facts.model, model.get("revision"), facts.model in hashed),
+                drafter=ModelFiles(facts.drafter or "", None, facts.drafter in hashed),
+                dtype=None if model.get("dtype") == "auto" else model.get("dtype"),
+                trust_remote_code=bool(model.get("trust_remote_code")),
+                chat_template=model.get("chat_template"),
+            )
+        )
+    return cells
+
+
+def predicted_chains(plan: Plan, cells: Sequence[Setup]) -> Iterator[Setup]:
+    """Each drafter's best chain at each batch size. Where it ran, the measurement stands in its place.
+
+    The user's own costs are their server's, so they count for more than this device's measurements.
+    """
+    rows = plan.candidates
+    chains = rows[(rows["nodes"] == rows["depth"]) & rows["predicted"].notna()]
+    best = chains.sort_values("predicted", ascending=False, kind="stable")
+    baselines = {cell.facts.batch_size: cell for cell in cells if cell.is_plain}
+    for row in best.drop_duplicates(["drafter", "batch_size"]).itertuples():
+        if (plain := baselines.get(row.batch_size)) and (plan.stored.own_costs or pd.isna(row.cell)):
+            drafter = plan.stored.drafters[row.drafter]
+            yield replace(
+                plain,
+                facts=replace(
+                    plain.facts,
+                    cell=f"{row.drafter} K={row.depth}",
+                    strategy=drafter.strategy,
+                    options=drafter.options,
+                ),
+                speedup=Interval(float(row.predicted)),
+                tree=TreeSize.chain(int(row.depth)),
+                drafter=ModelFiles(drafter.path or ""),
+                basis="predicted",
+                notes=() if row.exact else ("The prediction rests on estimated acceptance.",),
+            )
+
+
+def _tree(facts: store.CellFacts) -> TreeSize:
+    """By its shape rather than its name: `tree=kary tree.width=1` is a chain."""
+    if paths := facts.tree_paths:
+        depth, width = max(map(len, paths)), 1 + max(map(max, paths))
+        return TreeSize.chain(depth) if width == 1 else TreeSize("other", depth, len(paths), width)
+    depth = facts.draft_length or 0
+    nodes, width = facts.nodes or depth, facts.tree_width or DYNAMIC_WIDTH
+    if facts.tree in (None, "chain") or (facts.tree == "dynamic" and 1 in (width, nodes)):
+        return TreeSize.chain(min(depth, nodes))
+    return TreeSize("dynamic" if facts.tree == "dynamic" else "other", min(depth, nodes), nodes, width)
+
+
+def _model_config(folder: Path, cell: str) -> Mapping[str, Any]:
+    path = folder / "cells" / cell / "config.yaml"
+    try:
+        return dict((yaml.safe_load(path.read_bytes()) or {}).get("model", {}))
+    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}\nRestore the file, or run the cell again.") from error
