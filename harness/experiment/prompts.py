@@ -27,6 +27,8 @@ class Prompts:
         self.first_turns: list[Request] = []
         longest = 0
         for conversation in workload.conversations:
+            if self._prompter.overflows(conversation, target.context_limit):
+                continue
             first = self._prompter.encode(conversation, [])
             if sizes := self._fitting_sizes(conversation, len(first)):
                 self._turns[conversation.prompt_id] = len(sizes)
@@ -41,6 +43,11 @@ class Prompts:
         self.max_length = min(longest + cell.max_new_tokens, target.context_limit)
         self.count = sum(self._turns.values())
         self.total = sum(len(conversation.turns) for conversation in workload.conversations)
+
+    @property
+    def notes(self) -> list[str]:
+        """What this target's template or the cell's settings left out of the prompts."""
+        return self._prompter.notes
 
     def follow_up(self) -> FollowUp:
         """Fresh conversation histories, for one pass of one scheduler."""
@@ -80,7 +87,9 @@ class Prompts:
         """The greatest length of each turn's prompt, for as many turns as leave room for a token."""
         sizes, answer = [first], self._cell.max_new_tokens + RESPELLING
         while sizes[-1] < self._target.context_limit and (turn := len(sizes)) < len(conversation.turns):
-            sizes.append(len(self._prompter.encode(conversation, [[]] * turn)) + turn * answer)
+            sizes.append(
+                self._prompter.unanswered_size(conversation, turn, self._target.context_limit) + turn * answer
+            )
         return [size for size in sizes if size < self._target.context_limit]
 
     def _request(self, conversation: Conversation, ids: list[int], turn: int) -> Request:

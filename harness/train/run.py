@@ -39,6 +39,8 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     workload = load_workload(config.dataset, config.seed) if config.dataset else None
     if config.dataset and workload:
         evaluation.refuse(config.dataset, workload)
+        for note in workload.notes:
+            console.print(note, markup=False)
     unset_keys(config.recipe, "recipe")
     target = load_model(
         model.path, model.dtype, config.device, "auto", model.revision, model.trust_remote_code

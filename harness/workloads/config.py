@@ -8,6 +8,9 @@ from pydantic.dataclasses import dataclass
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 
+MOST_CONVERSATIONS = 1_000_000
+MOST_CONTEXT_TOKENS = 2**21
+
 
 # The command line makes a number of `dataset.field=2024`.
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", coerce_numbers_to_str=True))
@@ -17,19 +20,23 @@ class DatasetConfig:
     origin: str | None = None
     subset: str | None = None
     split: str = "train"
-    field: str | None = None
+    field: str | tuple[str, ...] | None = None
     skip_invalid: bool = False
 
     spec_bench_groups: bool | None = None
     categories: tuple[str, ...] | None = None
-    limit: Count | None = None
+    limit: Annotated[Count, Field(le=MOST_CONVERSATIONS)] | None = None
     turns: Count | None = None
 
     instruction: str | None = None
     system: str | None = None
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    context_tokens: Count | None = None
+    context_tokens: Annotated[Count, Field(le=MOST_CONTEXT_TOKENS)] | None = None
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if self.field and isinstance(self.field, str) else tuple(self.field or ())
 
     @field_validator("categories", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The rows of a data file, local or at a URL.
+"""The rows of a data file, local or at a URL, read one at a time.
 
 JSON and CSV are parsed here: the readers of `datasets` and pandas infer column types, which makes 7 of "007",
 a null of "NA" and a timestamp of "2024-01-01".
@@ -6,52 +6,55 @@ a null of "NA" and a timestamp of "2024-01-01".
 
 import csv
 import gzip
-import io
-import json
 import re
+import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from http.client import HTTPException
+from io import TextIOWrapper
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryFile
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 from harness.errors import UserError
-
-# Where a row stands, for messages ("line 3"), and what it holds.
-Row = tuple[str, Any]
-
-_VISIBLE = re.compile(r"\S")
+from harness.workloads.fields import PROMPT_FIELDS
+from harness.workloads.json_rows import read_json
+from harness.workloads.values import MOST_READ_CHARACTERS, InvalidRowError, Row, key, lines
 
 
 def is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def read_file(location: str) -> Iterator[Row]:
-    """Yield each row that is not blank. The extension gives the format."""
+def read_file(location: str, fields: Sequence[str], notes: list[str]) -> Iterator[Row]:
+    """Each row that is not blank. The extension gives the format, and `fields` help to find a header."""
     name = (urlsplit(location).path if is_url(location) else _existing(location).name).lower()
     suffix = PurePosixPath(name.removesuffix(".gz")).suffix
-    if suffix != ".parquet" and suffix not in _PARSERS:
+    if suffix != ".parquet" and suffix not in _READERS:
         raise UserError(
             f"Cannot tell the format of {location} from its name. "
-            f"End it in {', '.join(_PARSERS)} or .parquet, followed by .gz if it is gzipped."
+            f"End it in {', '.join(_READERS)} or .parquet, followed by .gz if it is gzipped."
         )
     try:
-        with urlopen(location, timeout=30) if is_url(location) else _existing(location).open("rb") as source:
-            data = io.BytesIO(gzip.decompress(source.read()) if name.endswith(".gz") else source.read())
-        if suffix == ".parquet":
-            from pyarrow.parquet import read_table
-
-            for number, record in enumerate(read_table(data).to_pylist()):
-                yield f"{location}, row {number}", record
-        else:
-            yield from _PARSERS[suffix](io.TextIOWrapper(data, "utf-8-sig").read(), location)
+        with TemporaryFile() if is_url(location) else _existing(location).open("rb") as file:
+            data: Any = file
+            if is_url(location):
+                _download(location, data)
+            if name.endswith(".gz"):
+                data = gzip.GzipFile(fileobj=data, mode="rb")
+            if suffix == ".parquet":
+                yield from _read_parquet(data, location)
+            else:
+                with TextIOWrapper(data, "utf-8-sig") as stream:
+                    yield from _READERS[suffix](stream, location, fields, notes)
     except UnicodeError as error:
         raise UserError(f"{location} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, ValueError, HTTPException, zlib.error) as error:
+    except (OSError, EOFError, ValueError, NotImplementedError, HTTPException, zlib.error) as error:
         remedy = (
             "Check the address and the network, or give a local copy as dataset.path."
             if is_url(location)
@@ -72,85 +75,99 @@ def _existing(location: str) -> Path:
     return path
 
 
-def _parse_json(text: str, location: str) -> Iterator[Row]:
-    """JSON Lines, an array, or an object that wraps one array; extensions do not tell these apart."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    values, line, start, end = [], 1, 0, 0
-    while found := _VISIBLE.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{location} is not valid JSON: {error}. Mend the file there.") from error
-        values.append((f"{location}, line {line}", value))
-    if len(values) == 1 and (items := _array(values[0][1])) is not None:
-        values = [(f"{location}, item {number}", item) for number, item in enumerate(items)]
-    yield from values
+def _download(url: str, copy: Any) -> None:
+    with urlopen(url, timeout=30) as source:
+        shutil.copyfileobj(source, copy)
+        # urllib ends a read quietly where the connection drops, which would pass for a shorter dataset.
+        if source.length:
+            raise OSError(f"the download ended {source.length} bytes early")
+    copy.seek(0)
 
 
-def _array(document: Any) -> list[Any] | None:
-    if isinstance(document, dict):
-        wrappers = ("data", "rows", "records", "prompts", "questions")
-        document = next((value for key, value in document.items() if key.lower() in wrappers), None)
-    if not isinstance(document, list):
-        return None
-    is_one_conversation = all(
-        isinstance(item, dict) and {"role", "content"} <= set(item) for item in document
-    )
-    return None if document and is_one_conversation else document
+def _read_parquet(data: Any, location: str) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile  # Slow to import, and text files do without it.
+
+    batches = ParquetFile(data, buffer_size=1 << 20, pre_buffer=False).iter_batches(32, use_threads=False)
+    for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches)):
+        yield f"{location}, row {number}", record
 
 
-def _parse_table(text: str, location: str, delimiters: str) -> Iterator[Row]:
+def _first_line(stream: TextIOWrapper, location: str) -> str:
+    line = next((line for line in lines(stream, location) if not line.isspace()), "")
+    stream.seek(0)
+    return line.rstrip("\n")
+
+
+def _read_table(stream: TextIOWrapper, location: str, *_: Any, delimiters: str) -> Iterator[Row]:
     """A header and its rows. The header shows the delimiter: prompts are too full of punctuation to."""
-    first_line = text.lstrip("\n ").partition("\n")[0]
+    first_line = _first_line(stream, location)
     delimiter = max(delimiters, key=first_line.count)
     # The default refuses a cell of 128 KiB, which is a 32k-token prompt.
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_READ_CHARACTERS // 4))
     padded = f"{delimiter} " in first_line
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    reader = csv.reader(lines(stream, location), delimiter=delimiter, skipinitialspace=padded, strict=True)
     header: list[str] = []
     line = 1
     try:
         for cells in reader:
             where, line = f"{location}, line {line}", reader.line_num + 1
-            if not "".join(cells).strip():
+            if not "".join(cells).strip() or (header and cells == header and len(header) > 1):
                 continue
             if not header:
                 header = _header(cells, where)
             elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-                raise UserError(
-                    f"{where} has {len(cells)} cells, but the header {header} has {len(header)}. "
-                    f"Put the header first, and quote any text that holds {delimiter!r} or a line break."
+                fault = InvalidRowError(
+                    f"has {len(cells)} cells, but the header {header!r:.200} has {len(header)}. "
+                    f"Put the header first, and quote any text that holds {delimiter!r} or a line break"
                 )
+                yield where, fault
             else:
                 yield where, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise UserError(
-            f"{location}, line {line} has a stray quote ({error}). "
+            f"{location}, line {line} has a stray quote or too long a cell ({error}). "
             "Put double quotes around the whole cell, and double those inside it."
         ) from error
 
 
 def _header(cells: list[str], where: str) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
-    for name in filter(None, names):
-        if names.count(name) > 1:
-            raise UserError(f"{where}: two columns are called {name!r}. Rename one.")
+    for name, times in Counter(filter(None, map(key, cells))).most_common(1):
+        if times > 1:
+            raise UserError(f"{where}: two columns are called {name!r:.80}. Rename one.")
     return cells
 
 
-def _parse_lines(text: str, location: str) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            yield f"{location}, line {number}", line
+def _read_text(
+    stream: TextIOWrapper, location: str, fields: Sequence[str], notes: list[str]
+) -> Iterator[Row]:
+    """A prompt on each line, unless the first shows a table, as a spreadsheet saves one, or JSON Lines."""
+    first = _first_line(stream, location)[:10_000]
+    known = {*PROMPT_FIELDS, *map(key, fields)}
+    delimiter = (
+        "\t" if "\t" in first or not re.fullmatch(r"[\w\",;|]+", first) else max("\t,;|", key=first.count)
+    )
+    if known.intersection(key(cell.strip('" ')) for cell in first.split(delimiter)):
+        yield from _read_table(stream, location, delimiters=delimiter)
+    elif first.startswith('{"') and any(f'"{name}":' in first for name in known):
+        yield from read_json(stream, location, fields, notes)
+    else:
+        tabs = 0
+        for number, line in enumerate(lines(stream, location), start=1):
+            tabs += "\t" in line.strip()
+            if not line.isspace():
+                yield f"{location}, line {number}", line.rstrip("\n")
+        if tabs:
+            notes.append(
+                f"Each line is one prompt, though {tabs:,} of them hold tabs. If the file is a table, "
+                "put its header first, and set dataset.field to the prompts' column."
+            )
 
 
-_PARSERS: dict[str, Callable[[str, str], Iterator[Row]]] = {
-    ".jsonl": _parse_json,
-    ".ndjson": _parse_json,
-    ".json": _parse_json,
-    ".csv": partial(_parse_table, delimiters=",;\t|"),
-    ".tsv": partial(_parse_table, delimiters="\t,;|"),
-    ".txt": _parse_lines,
+_READERS: dict[str, Callable[[TextIOWrapper, str, Sequence[str], list[str]], Iterator[Row]]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": partial(_read_table, delimiters=",;\t|"),
+    ".tsv": partial(_read_table, delimiters="\t,;|"),
+    ".txt": _read_text,
 }

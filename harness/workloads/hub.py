@@ -5,7 +5,7 @@ from itertools import islice
 
 from harness.errors import UserError
 from harness.workloads.config import DatasetConfig
-from harness.workloads.files import Row
+from harness.workloads.values import Row
 
 # With a limit, the sample is drawn from this many rows, so that a huge dataset is never fetched whole.
 POOL_ROWS = 20_000

@@ -1,10 +1,11 @@
 """Conversations -> token ids, through the target's chat template."""
 
-import logging
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,6 @@ from harness.workloads.config import DatasetConfig
 from harness.workloads.filler import filler
 from harness.workloads.records import Conversation
 
-log = logging.getLogger(__name__)
-
 Message = dict[str, str]
 
 PLAIN = "plain"
@@ -26,6 +25,8 @@ TODAY = datetime(2025, 1, 1)
 CLOCK_CALL = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 # How many of an answer's last tokens may be trimmed by the template, or merge with what follows them.
 SEAM_TOKENS = 4
+MOST_TEMPLATE_CHARACTERS = 1_000_000
+PIECE = 65_536  # characters that are cheap to tokenize
 
 
 def read_template(template: str) -> str:
@@ -33,7 +34,11 @@ def read_template(template: str) -> str:
     if template == PLAIN or "{{" in template or "{%" in template:
         return template
     try:
-        return SHIPPED.get(template, Path(template).expanduser()).read_text(encoding="utf-8-sig")
+        with SHIPPED.get(template, Path(template).expanduser()).open(encoding="utf-8-sig") as file:
+            source = file.read(MOST_TEMPLATE_CHARACTERS)
+            if file.read(1):
+                raise OSError(f"it is over the limit of {MOST_TEMPLATE_CHARACTERS:,} characters")
+            return source
     except (OSError, UnicodeError) as error:
         raise UserError(
             f"Cannot read the chat template {template}: {error}. "
@@ -59,8 +64,30 @@ class Prompter:
         self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._special_ids = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._padded: dict[Conversation, str] = {}
-        if unused := [name for name in config.template_args if name not in self._template]:
-            log.warning("This model's chat template ignores dataset.template_args %s.", unused)
+        self._affected: dict[str, set[str]] = defaultdict(set)  # the prompt ids that each note is about
+
+    @property
+    def notes(self) -> list[str]:
+        """What the template made of the conversations that it has seen so far."""
+        unused = [name for name in self._config.template_args if name not in self._template]
+        notes = [f"This model's chat template ignores dataset.template_args {unused}."] if unused else []
+        return notes + [note.replace("{}", f"{len(ids):,}", 1) for note, ids in self._affected.items()]
+
+    def overflows(self, conversation: Conversation, tokens: int) -> bool:
+        """Whether the first prompt is clearly more than this many tokens, found without making it."""
+        if (self._config.context_tokens or 0) > tokens:
+            return True
+        if conversation.characters < PIECE:
+            return False
+        return self._is_over(self._render(self._opening(conversation, conversation.turns[0])), tokens)
+
+    def unanswered_size(self, conversation: Conversation, turn: int, most: int) -> int:
+        """The tokens of a turn's prompt if every answer before it is empty, or `most` if that is fewer."""
+        messages = self._opening(conversation, self._first_turn(conversation))
+        for text in conversation.turns[1 : turn + 1]:
+            messages += [{"role": "assistant", "content": ""}, {"role": "user", "content": text}]
+        text = self._render(messages)
+        return most if self._is_over(text, most) else min(len(self._tokenize(text)), most)
 
     def encode(self, conversation: Conversation, answers: Sequence[Sequence[int]] = ()) -> list[int]:
         """The prompt of turn `len(answers)`, given the model's output ids for the turns before it."""
@@ -111,6 +138,12 @@ class Prompter:
             del ids[0]
         return ids
 
+    def _is_over(self, text: str, tokens: int) -> bool:
+        """A tokenizer needs hundreds of bytes for each token, so a long text is counted in pieces."""
+        pieces = (text[start - PIECE : start] for start in range(PIECE, len(text), PIECE))
+        sizes = (len(self._tokenize(piece)) - 2 * SEAM_TOKENS for piece in pieces)
+        return any(size > tokens for size in accumulate(sizes))
+
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -157,7 +190,8 @@ class Prompter:
             return len(self._tokenize(self._render(self._opening(conversation, turn(characters)))))
 
         if length(0) > tokens:
-            log.warning("Prompt %s is over dataset.context_tokens, and stays whole.", conversation.prompt_id)
+            note = "Prompts that are over dataset.context_tokens, each of which stays whole: {}."
+            self._affected[note].add(conversation.prompt_id)
             return question
         cut = bisect_right(range(len(text)), tokens, lo=1, key=length) - 1
         # One character can add two tokens, or remove one, so the exact length may lie just beside the cut.

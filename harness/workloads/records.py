@@ -1,169 +1,130 @@
 """Rows in any known layout -> conversations."""
 
-import json
-import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 from harness.errors import UserError
-from harness.workloads.files import Row
-
-log = logging.getLogger(__name__)
-
-# In order of preference.
-LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
-PROMPT_FIELDS = (*LIST_FIELDS, "prompt", "question", "instruction", "text")
-ID_FIELDS = ("question_id", "prompt_id", "task_id", "id", "conversation_id")
-SYSTEM_FIELDS = ("system", "system_prompt")
+from harness.workloads.config import DatasetConfig
+from harness.workloads.fields import ID_FIELDS, SOLUTION_FIELDS, SYSTEM_FIELDS, PromptFinder, Record
+from harness.workloads.messages import dialogue
+from harness.workloads.regroup import regroup
+from harness.workloads.remarks import MOST_NAMED, Remark, doubts, listed
+from harness.workloads.values import TOO_DEEP, InvalidRowError, Row, as_text, check_length
 
 UNCATEGORISED = "all"
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **dict.fromkeys(("tool", "function", "function_call", "observation"), "tool"),
-}
+MODEL_WRITTEN = "model-written"
+LAYOUT_ROWS = 32  # from which columns are judged
+MOST_NAME_CHARACTERS = 1_000
+MOST_COUNTED = 100_000  # rows read on after an invalid one that stops the run, to count the others
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """`turns` are the user's. `answers[i]` is the dataset's reply to `turns[i]`; evaluation never uses it."""
+    """`turns` are the user's. `answers[i]` is the dataset's reply to `turns[i]`; no prompt holds it."""
 
     prompt_id: str
     category: str
     turns: tuple[str, ...]
     answers: tuple[str, ...] = ()
     system: str | None = None
+    model_written: bool = field(default=False, compare=False)
+    remarks: tuple[tuple[Remark, str], ...] = field(default=(), compare=False)
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, [self.system or "", *self.turns, *self.answers]))
 
 
-class InvalidRowError(Exception):
-    """Completes the sentence "line 3 ..."."""
-
-
-def to_conversations(rows: Iterable[Row], field: str | None, skip_invalid: bool) -> list[Conversation]:
-    conversations, faults = [], []
+def to_conversations(rows: Iterable[Row], config: DatasetConfig, notes: list[str]) -> Iterator[Conversation]:
+    rows = iter(rows) if config.field else regroup(rows)
+    head = list(islice(rows, LAYOUT_ROWS))
+    finder = PromptFinder((row for _, row in head), config.fields)
     places: dict[str, str] = {}
-    for number, (where, row) in enumerate(rows):
+    faults = _Faults()
+    for number, (where, row) in enumerate(chain(head, rows)):
+        place = where.rpartition(", ")[2]
         try:
-            conversation = _conversation(row, number, field)
+            conversation = _conversation(row, number, finder)
+            check_length(conversation.characters)
             if conversation.prompt_id in places:
                 raise InvalidRowError(
                     f"has the duplicate id {conversation.prompt_id!r} ({places[conversation.prompt_id]} "
                     "has it too). Give each row its own id"
                 )
-        except InvalidRowError as error:
-            if not skip_invalid:
-                raise UserError(
-                    f"{where} {error}, or leave such rows out with dataset.skip_invalid=true."
-                ) from error
-            faults.append(f"{where} {error}.")
+        except (InvalidRowError, RecursionError) as error:
+            faults.add(number, place, f"{where} {TOO_DEEP if isinstance(error, RecursionError) else error}")
         else:
-            places[conversation.prompt_id] = where
-            conversations.append(conversation)
-    if faults and not conversations:
-        raise UserError(f"No row of the dataset is valid. The first: {faults[0]}")
-    if faults:
-        log.warning("Invalid rows left out: %d. The first: %s", len(faults), faults[0])
-    return conversations
+            places[conversation.prompt_id] = place
+            if config.skip_invalid or not faults.count:
+                yield conversation
+        if faults.count and not (config.skip_invalid and places) and number > faults.start + MOST_COUNTED:
+            faults.complete = False
+            break
+    if faults.count and not config.skip_invalid:
+        others = f" Invalid rows: {faults}." if faults.count > 1 else ""
+        raise UserError(f"{faults.first}, or leave such rows out with dataset.skip_invalid=true.{others}")
+    if faults.count and not places:
+        raise UserError(f"No row of the dataset is valid. Invalid rows: {faults}. The first: {faults.first}.")
+    if faults.count:
+        notes.append(f"Invalid rows left out: {faults}. The first: {faults.first}.")
 
 
-def _conversation(row: Any, number: int, field: str | None) -> Conversation:
+class _Faults:
+    def __init__(self) -> None:
+        self.count, self.start, self.first, self.complete = 0, 0, "", True
+        self._places: list[str] = []
+
+    def add(self, number: int, place: str, message: str) -> None:
+        if not self.count:
+            self.start, self.first = number, message
+        if self.count < MOST_NAMED:
+            self._places.append(place)
+        self.count += 1
+
+    def __str__(self) -> str:
+        return f"{'' if self.complete else 'at least '}{self.count:,} ({listed(self._places, self.count)})"
+
+
+def _conversation(row: Any, number: int, finder: PromptFinder) -> Conversation:
+    if isinstance(row, InvalidRowError):
+        raise row
     if isinstance(row, str | list):
-        row, field = {"prompt": row}, None
+        # pandas writes a table's rows as bare lists too, so a note names these.
+        row, finder = {"prompt" if isinstance(row, str) else "list": row}, BARE[type(row)]
     if not isinstance(row, dict):
-        raise InvalidRowError(f"is {row!r}, not a record or a text. Remove it")
-    record = {_key(name): value for name, value in row.items()}
-    system, turns, answers = _dialogue(_prompt(record, field))
+        raise InvalidRowError(f"is {reprlib.repr(row)}, not a record or a text. Remove it")
+    record = Record(row)
+    system, turns, answers = dialogue(finder.prompt(record), record.remarks)
     if not turns or not all(turn.strip() for turn in turns):
-        raise InvalidRowError("has an empty prompt or turn. Fill it in")
+        if any(remark is Remark.PART for remark, _ in record.remarks):
+            raise InvalidRowError("has a turn that is not text, such as an image alone. Give it a question")
+        raise InvalidRowError("has an empty prompt or turn. Fill it in or set dataset.field")
+    system = system or as_text(record.take(*SYSTEM_FIELDS))
+    prompt_id, category = _name(record.take(*ID_FIELDS)), _name(record.take("category"))
+    model_written = record.peek("source") == MODEL_WRITTEN and bool(record.take("source"))
+    unused = [name for name in record.left_out() if name not in SOLUTION_FIELDS]
+    remarks = [(Remark.FIELD, name or "unnamed") for name in unused if record.fields[name] not in turns]
     return Conversation(
-        prompt_id=_text(_first(record, ID_FIELDS)).strip() or str(number),
-        category=_text(record.get("category")).strip() or UNCATEGORISED,
+        prompt_id=prompt_id or str(number),
+        category=category or UNCATEGORISED,
         turns=tuple(turns),
         answers=tuple(answers),
-        system=system or _text(_first(record, SYSTEM_FIELDS)) or None,
+        system=system or None,
+        model_written=model_written,
+        remarks=(*record.remarks, *remarks, *doubts(turns[0])),
     )
 
 
-def _key(name: str) -> str:
-    """A header's "Question ID" is `question_id`."""
-    return "_".join(name.lower().replace("-", " ").split())
-
-
-def _first(record: dict[str, Any], names: Iterable[str]) -> Any:
-    return next((record[name] for name in names if record.get(name) not in (None, "")), None)
-
-
-def _prompt(record: dict[str, Any], field: str | None) -> Any:
-    names = [name for name in ([_key(field)] if field else PROMPT_FIELDS) if name in record]
-    if not names:
-        wanted = f"field {field!r}" if field else f"prompt field ({', '.join(PROMPT_FIELDS)})"
+def _name(value: Any) -> str:
+    name = as_text(value).strip()
+    if len(name) > MOST_NAME_CHARACTERS:
         raise InvalidRowError(
-            f"has no {wanted}, only {list(record)}. "
-            "Set dataset.field to one of those (a table's first row must be its header)"
+            f"has an id or category of over {MOST_NAME_CHARACTERS:,} characters. Shorten it"
         )
-    name = next((name for name in names if record[name] is not None), names[0])
-    value = record[name]
-    if name in LIST_FIELDS and isinstance(value, str) and value.lstrip().startswith("["):
-        try:  # A table's cell can hold a list only as text.
-            return json.loads(value)
-        except json.JSONDecodeError as error:
-            raise InvalidRowError(f"has {name} that are not a JSON list ({error}). Mend them") from error
-    # Alpaca and Dolly keep the text that an instruction is about in a field of its own.
-    if name == "instruction" and not field and (subject := _first(record, ("input", "context"))):
-        return f"{_text(value)}\n\n{_text(subject)}"
-    return value
+    return name
 
 
-def _dialogue(prompt: Any) -> tuple[str, list[str], list[str]]:
-    """The system prompt, the user's turns and the given answers."""
-    if not isinstance(prompt, list):
-        return "", [_text(prompt)], []
-    if not any(isinstance(item, dict) for item in prompt):
-        return "", [_text(item) for item in prompt], []
-    system: list[str] = []
-    turns: list[list[str]] = []
-    answers: list[list[str]] = []
-    for role, text in map(_message, prompt):
-        if role == "system":
-            system.append(text)
-        elif role == "user":
-            if len(turns) == len(answers):
-                turns.append([])
-            turns[-1].append(text)
-        elif role == "assistant" and turns:
-            if len(answers) < len(turns):
-                answers.append([])
-            answers[-1].append(text)
-    return _join(system), [_join(turn) for turn in turns], [_join(answer) for answer in answers]
-
-
-def _message(message: Any) -> tuple[str, str]:
-    """The role and text of an OpenAI or a ShareGPT message."""
-    record = {_key(name): value for name, value in message.items()} if isinstance(message, dict) else {}
-    role = _text(_first(record, ("role", "from"))).strip().lower()
-    if role not in ROLES:
-        raise InvalidRowError(f"has a message with the role {role!r}. Use system, user or assistant")
-    content = _first(record, ("content", "value"))
-    if not isinstance(content, list):
-        return ROLES[role], _text(content)
-    parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    if None in parts and ROLES[role] in ("system", "user"):
-        raise InvalidRowError("has a message part that is not text, such as an image. Remove it")
-    return ROLES[role], _join(map(_text, parts))
-
-
-def _join(texts: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise InvalidRowError(f"has {value!r:.60} where text belongs. Mend it or set dataset.field")
-    text = "" if value is None else str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # JSON can spell half an emoji, which no tokenizer accepts.
-        raise InvalidRowError(f"has half a character, {text[error.start]!a}. Remove it") from error
-    return text
+BARE = {str: PromptFinder([], ["prompt"]), list: PromptFinder([], ["list"])}

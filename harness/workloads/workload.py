@@ -2,19 +2,23 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.workloads import selection
 from harness.workloads.config import DatasetConfig
-from harness.workloads.files import Row, is_url, read_file
+from harness.workloads.files import is_url, read_file
 from harness.workloads.hub import read_hub
 from harness.workloads.prompter import read_template, system_prompt
 from harness.workloads.records import Conversation, to_conversations
+from harness.workloads.remarks import listed, summarise
+from harness.workloads.selection import select
+from harness.workloads.values import Row
 
 BUILTIN = Path(__file__).with_name("builtin.jsonl")
+MOST_TURNS = 500
 
 
 @dataclass(frozen=True)
@@ -34,46 +38,55 @@ class Workload:
 def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
     # A path given without `dataset=file` must not leave the user's prompts labelled as ours.
     name = "file" if config.name == "builtin" and config.path else config.name
-    conversations = to_conversations(_rows(config, seed), config.field, config.skip_invalid)
-    if not conversations:
+    notes: list[str] = []
+    conversations = to_conversations(_rows(config, seed, notes), config, notes)
+    selected = tuple(_shape(each, config) for each in select(conversations, config, seed, notes))
+    if not selected:
         raise UserError(
             f"The dataset {config.path or name} is empty. Add a prompt to it, or choose another dataset."
         )
-    selected = tuple(_shape(each, config) for each in _select(conversations, config, seed))
+    notes += [*summarise([each.remarks for each in selected]), *_repeats(selected, config)]
     label = f"{name}+synthetic{config.context_tokens}" if config.context_tokens else name
-    return Workload(label, selected, _digest(selected, config), model_written=name == "builtin")
+    model_written = all(each.model_written for each in selected)
+    return Workload(label, selected, _digest(selected, config), model_written, tuple(notes))
 
 
-def _rows(config: DatasetConfig, seed: int) -> Iterator[Row]:
-    if config.path:
-        return read_file(config.path)
-    if config.name == "builtin":
-        return read_file(str(BUILTIN))
+def _rows(config: DatasetConfig, seed: int, notes: list[str]) -> Iterator[Row]:
+    if path := config.path or (config.name == "builtin" and str(BUILTIN)):
+        return read_file(path, config.fields, notes)
     if config.name == "file":
         raise UserError("dataset=file needs a file. Add dataset.path=prompts.jsonl.")
     if config.name == "hub":
         raise UserError("dataset=hub needs a dataset's id. Add dataset.name=owner/dataset.")
     origin = config.origin or config.name
-    return read_file(origin) if is_url(origin) else read_hub(origin, config, seed)
-
-
-def _select(conversations: list[Conversation], config: DatasetConfig, seed: int) -> list[Conversation]:
-    conversations = selection.merge_spellings(conversations)
-    grouped = config.spec_bench_groups
-    if grouped or (grouped is None and selection.is_spec_bench(conversations)):
-        conversations = selection.group_mt_bench(conversations)
-    if config.categories is not None:
-        conversations = selection.keep_categories(conversations, config.categories)
-    if config.limit is not None:
-        conversations = selection.sample_evenly(conversations, config.limit, seed)
-    return conversations
+    return read_file(origin, config.fields, notes) if is_url(origin) else read_hub(origin, config, seed)
 
 
 def _shape(conversation: Conversation, config: DatasetConfig) -> Conversation:
     first, *later = conversation.turns[: config.turns]
+    if len(later) >= MOST_TURNS:
+        raise UserError(
+            f"Conversation {conversation.prompt_id} has {len(later) + 1:,} turns, over the limit of "
+            f"{MOST_TURNS:,}. Keep the first few, as with dataset.turns=8."
+        )
     if config.instruction:
         first = f"{config.instruction}\n\n{first}"
     return replace(conversation, turns=(first, *later), answers=conversation.answers[: config.turns])
+
+
+def _repeats(conversations: tuple[Conversation, ...], config: DatasetConfig) -> Iterator[str]:
+    """Copies of a prompt get one answer under greedy decoding, yet count as independent samples."""
+    twins = defaultdict(list)
+    for each in conversations:
+        twins[system_prompt(each, config), *(turn.strip() for turn in each.turns)].append(each.prompt_id)
+    if len(twins) < len(conversations):
+        repeated = sum(len(ids) for ids in twins.values() if len(ids) > 1)
+        yield (
+            f"{repeated:,} of the {len(conversations):,} conversations are identical to another, leaving "
+            f"{len(twins):,} distinct. The commonest has the ids {listed(max(twins.values(), key=len))}. "
+            "Copies count as separate conversations, so intervals are too narrow. "
+            "Remove placeholders, or check dataset.field."
+        )
 
 
 def _digest(conversations: tuple[Conversation, ...], config: DatasetConfig) -> str:

@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 
 from harness.engine import Request
 from harness.errors import IncompatibleError
 from harness.experiment.loader import Loader
+from harness.experiment.prompts import Prompts
 from harness.workloads import Prompter
 
 
@@ -37,3 +40,18 @@ def test_a_prompt_near_the_limit_ends_at_it(run):
 def test_no_prompt_that_fits_is_a_refusal(run):
     with pytest.raises(IncompatibleError, match="too long for the 512 positions"):
         run("dataset.context_tokens=512")
+
+
+@pytest.mark.parametrize("line", ["", "dataset.context_tokens=2000000"])
+def test_a_prompt_far_past_the_context_is_never_tokenized_whole(
+    plan, prompts_file, target, monkeypatch, line
+):
+    long = "word " * 1_000_000
+    (job,) = plan(" ".join(["strategy=baseline", line, *prompts_file([long], ["Who?", long])]))
+    encode, lengths = target.tokenizer.encode, []
+    monkeypatch.setattr(
+        target.tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
+    )
+    with pytest.raises(IncompatibleError, match="too long") if line else nullcontext():
+        assert Prompts(target, job.cell, job.workload).count == 1
+    assert max(lengths) < 100_000

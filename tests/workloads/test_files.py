@@ -124,7 +124,7 @@ def test_a_preset_reads_its_url(origin, preset):
     assert load_workload(preset("spec_bench", f"dataset.origin={origin}/a.jsonl")).conversations == EXPECTED
 
 
-@pytest.mark.parametrize(("name", "cause"), [("absent", "404"), ("dropped", "more expected")])
+@pytest.mark.parametrize(("name", "cause"), [("absent", "404"), ("dropped", "ended .* bytes early")])
 def test_a_failed_download_suggests_a_local_copy(origin, name, cause):
     with pytest.raises(UserError, match=f"{cause}.*give a local copy"):
         load_workload(DatasetConfig(path=f"{origin}/{name}.jsonl"))

@@ -100,15 +100,17 @@ def test_the_system_prompt(system, expected):
     assert prompt_text(make_tokenizer(BRACKETS, False), conversation=conversation, system=system) == expected
 
 
-def test_template_arguments(caplog):
+def test_template_arguments():
     tokenizer = make_tokenizer(
         "{{ 'think' if enable_thinking is not defined or enable_thinking else 'act' }}"
     )
     assert prompt_text(tokenizer, template_args={"enable_thinking": False}) == "<s>act"
     assert prompt_text(tokenizer, template_args={"enable_thinking": None}) == "<s>think"
-    assert not caplog.text
+    assert not Prompter(tokenizer, DatasetConfig(template_args={"enable_thinking": False})).notes
     assert prompt_text(tokenizer, template_args={"enable_thinkng": False}) == "<s>think"
-    assert "enable_thinkng" in caplog.text
+    assert (
+        "enable_thinkng" in Prompter(tokenizer, DatasetConfig(template_args={"enable_thinkng": 0})).notes[0]
+    )
 
 
 def test_a_prompt_does_not_change_with_the_date():
@@ -193,6 +195,8 @@ def test_filler_makes_the_first_prompt_exactly_as_long_as_asked(sentencepiece, t
     assert prompter.encode(CHAT, [[5]])[: tokens + 1] == [*ids, 5]
 
 
-def test_a_prompt_longer_than_the_context_asked_for_stays_whole(caplog):
+def test_a_prompt_longer_than_the_context_asked_for_stays_whole():
     assert prompt_text(make_tokenizer(), context_tokens=3) == "<s><user>the cat</s><assistant>"
-    assert "stays whole" in caplog.text
+    prompter = Prompter(make_tokenizer(), DatasetConfig(context_tokens=3))
+    prompter.encode(CHAT)
+    assert "stays whole: 1" in prompter.notes[0]

@@ -1,16 +1,17 @@
 import pytest
 
 from harness.errors import UserError
-from harness.workloads import Conversation
+from harness.workloads import Conversation, DatasetConfig
 from harness.workloads.records import to_conversations
 
 DIALOGUE = [("system", "Be brief."), ("user", "q1"), ("assistant", "a1"), ("user", "q2")]
 SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt"}
 
 
-def convert(*records, field=None, skip_invalid=False):
+def convert(*records, field=None, skip_invalid=False, notes=None):
     rows = [(f"line {number}", record) for number, record in enumerate(records, start=1)]
-    return to_conversations(rows, field, skip_invalid)
+    config = DatasetConfig(field=field, skip_invalid=skip_invalid)
+    return list(to_conversations(rows, config, [] if notes is None else notes))
 
 
 def messages(pairs):
@@ -72,12 +73,12 @@ def test_an_id_of_zero_is_an_id():
         (None, "not a record"),
     ],
 )
-def test_an_invalid_row_is_named_and_can_be_left_out(record, message, caplog):
-    valid = {"id": 1, "prompt": "a"}
+def test_an_invalid_row_is_named_and_can_be_left_out(record, message):
+    notes, valid = [], {"id": 1, "prompt": "a"}
     with pytest.raises(UserError, match=f"line 2 .*{message}"):
         convert(valid, record)
-    assert convert(valid, record, skip_invalid=True) == [Conversation("1", "all", ("a",))]
-    assert "left out: 1" in caplog.text
+    assert convert(valid, record, skip_invalid=True, notes=notes) == [Conversation("1", "all", ("a",))]
+    assert "left out: 1" in notes[0]
 
 
 @pytest.mark.parametrize("skip_invalid", [False, True])

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from harness.errors import UserError
-from harness.workloads import Conversation
-from harness.workloads.selection import is_spec_bench, keep_categories, sample_evenly
+from harness.workloads import Conversation, DatasetConfig
+from harness.workloads.selection import is_spec_bench, sample_evenly, select
 
 UNEVEN = [
     Conversation(f"{category}{number}", category, ("q",))
@@ -47,8 +47,15 @@ def test_spec_bench_is_told_from_a_file_that_shares_its_category_names(categorie
     )
 
 
-def test_an_unknown_category_is_reported(caplog):
-    assert keep_categories(UNEVEN, ("c", "z")) == UNEVEN[-2:]
-    assert "['z']" in caplog.text
+def test_an_unknown_category_is_reported():
+    notes = []
+    assert select(UNEVEN, DatasetConfig(categories=("c", "z")), 0, notes) == UNEVEN[-2:]
+    assert "['z']" in notes[0]
     with pytest.raises(UserError, match=r"from \['a', 'b', 'c'\]"):
-        keep_categories(UNEVEN, ("z",))
+        select(UNEVEN, DatasetConfig(categories=("z",)), 0, [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_streamed_sample_is_the_sample_of_the_whole(seed):
+    rows = [Conversation(str(n), "abc"[min(n % 50, 2)], ("q",)) for n in range(2000)]
+    assert select(iter(rows), DatasetConfig(limit=20), seed, []) == sample_evenly(rows, 20, seed)
