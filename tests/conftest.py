@@ -1,13 +1,17 @@
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="auto", help="of the `target` fixture: auto, triton or torch")
+
+
 @pytest.fixture(scope="session")
-def target():
+def target(pytestconfig):
     """The conformance target in float32, on a GPU where there is one."""
     from harness.engine import load_model
     from tests.tiny import TARGET
 
-    return load_model(TARGET, dtype="float32")
+    return load_model(TARGET, dtype="float32", backend=pytestconfig.getoption("backend"))
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,9 @@ jobs:
   check:
     name: Tests, lint and the acceptance gate
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
+    env:
+      OLDEST_TORCH: "2.11.0"
     steps:
       - uses: actions/checkout@v4
         with:
@@ -38,6 +40,8 @@ jobs:
         run: |
           python -m venv .venv
           pipx run uv pip install --python .venv --torch-backend cpu --constraints constraints.txt torch
+          pipx run uv venv --seed --python 3.12 .venv-oldest
+          pipx run uv pip install --python .venv-oldest --torch-backend cpu "torch==$OLDEST_TORCH"
       - run: bash .ci/run
       - name: Keep the gated run and its report
         if: ${{ !cancelled() }}
