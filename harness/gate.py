@@ -6,9 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 from rich.text import Text
 
 from harness.analysis import load, regression
@@ -87,7 +85,7 @@ def _update(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
     return PASSED, None, [f"Wrote {len(measured)} cells to {path}.", *skipped]
 
 
-def _table(outcomes: Sequence[regression.Outcome]) -> Table:
+def _table(outcomes: Sequence[regression.Judgement]) -> Table:
     rows = []
     for outcome in outcomes:
         changes = [
@@ -106,14 +104,7 @@ def _table(outcomes: Sequence[regression.Outcome]) -> Table:
 def _print(table: Table | None, lines: Sequence[str]) -> None:
     console = Console()
     if table:
-        shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-        for index, header in enumerate(table.header):
-            shown.add_column(
-                header, justify="left" if index < table.text_columns else "right", overflow="fold"
-            )
-        for row in table.rows:
-            shown.add_row(*(Text(one_line(value)) for value in row))
-        console.print(shown)
+        console.print(table.terminal())
     for line in lines:
         console.print(Text(one_line(line)), soft_wrap=True)
 

@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from harness.analysis import plots
+from harness.analysis.frames import Frames
 from harness.analysis.labels import full_labels
 from harness.analysis.plots.acceptance import category_rows
 from harness.analysis.plots.speed import series
 from harness.analysis.plots.style import plain
 from harness.analysis.ranking import contenders
-from harness.analysis.results import Results
 
 DPI = 200
 FEW_CELLS = 8  # of a larger sweep, a figure with a line for each cell shows the best of each strategy
@@ -36,7 +36,7 @@ SWEPT = {
     "speedup_by_batch_size": ("batch_size", "speedup", 2),
     "speedup_by_temperature": ("temperature", "speedup", 2),
 }
-Plot = Callable[[Results, Axes], Axes]
+Plot = Callable[[Frames, Axes], Axes]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Image:
     inches: float  # its width
 
 
-def render(results: Results) -> dict[str, Image]:
+def render(results: Frames) -> dict[str, Image]:
     """Every figure that has something to show, by name. The caller's Matplotlib settings play no part."""
     images = {}
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
@@ -60,7 +60,7 @@ def render(results: Results) -> dict[str, Image]:
     return images
 
 
-def featured(results: Results) -> Results:
+def featured(results: Frames) -> Frames:
     """All of a small sweep; of a large one, the best cell of each strategy."""
     measured = results.summary[results.summary["status"] == "ok"]
     if (measured["strategy"] != "baseline").sum() <= FEW_CELLS:
@@ -70,7 +70,7 @@ def featured(results: Results) -> Results:
     return results.select(cell=cells.drop_duplicates(["setting", "strategy"])["cell"])
 
 
-def draw(results: Results) -> Iterator[tuple[str, Figure]]:
+def draw(results: Frames) -> Iterator[tuple[str, Figure]]:
     few = featured(results)
     if results.plan:
         rows = max(11, 2 * results.plan.candidates["drafter"].nunique())
@@ -103,7 +103,7 @@ def draw(results: Results) -> Iterator[tuple[str, Figure]]:
         yield "acceptance_by_category", _figure(plots.acceptance_by_category, panels, rows)
 
 
-def _panels(results: Results, cells: pd.DataFrame, keys: list[str]) -> tuple[dict[str, Results], int]:
+def _panels(results: Frames, cells: pd.DataFrame, keys: list[str]) -> tuple[dict[str, Frames], int]:
     """One panel, or one for each value of the key that thins the lines best; and the most lines in any."""
     lines = cells["series"].nunique()
     most, key = min((cells.groupby(key)["series"].nunique().max(), key) for key in keys)
@@ -114,7 +114,7 @@ def _panels(results: Results, cells: pd.DataFrame, keys: list[str]) -> tuple[dic
     }, most
 
 
-def _figure(plot: Plot, panels: Mapping[str, Results], rows: float, same_y: bool = False) -> Figure:
+def _figure(plot: Plot, panels: Mapping[str, Frames], rows: float, same_y: bool = False) -> Figure:
     """Panels of a fixed size, in a figure that grows around their labels so that none is ever cut off."""
     width, height = 3.2 if len(panels) == 1 else 2.6, ROW_INCHES * (rows + 0.5)
     figure = Figure((width, height))

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from harness.analysis.frames import Frames
 from harness.analysis.labels import full_labels, is_lossy
 from harness.analysis.ranking import contenders
-from harness.analysis.results import Results
 
 HIGH_REPETITION = 0.3
 LOW_OCCUPANCY = 0.8
@@ -23,7 +23,7 @@ class Finding:
     detail: str
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Frames) -> list[Finding]:
     """One finding for each setting that has a timed cell."""
     timed = results.summary[results.summary["speedup"].notna()]
     return [
@@ -31,7 +31,7 @@ def findings(results: Results) -> list[Finding]:
     ]
 
 
-def _verdict(results: Results, group: pd.DataFrame) -> tuple[str, str]:
+def _verdict(results: Frames, group: pd.DataFrame) -> tuple[str, str]:
     ranked = contenders(group)
     speculative = ranked[ranked["strategy"] != "baseline"]
     lossy = _listed(list(group["label"][is_lossy(group)]))
@@ -63,7 +63,7 @@ def _verdict(results: Results, group: pd.DataFrame) -> tuple[str, str]:
     return f"{best.label} is fastest: {figure}.", f"Its speed-up is {margin}.{aside}"
 
 
-def warnings(results: Results) -> list[str]:
+def warnings(results: Frames) -> list[str]:
     """Reasons to doubt the numbers, the gravest first."""
     cells = results.summary.assign(name=full_labels(results.summary))
     return [
@@ -73,7 +73,7 @@ def warnings(results: Results) -> list[str]:
     ]
 
 
-def notes(results: Results) -> list[str]:
+def notes(results: Frames) -> list[str]:
     """Cells that were skipped, and the fallbacks that cells recorded."""
     cells = results.summary.assign(name=full_labels(results.summary))
     noted = cells.assign(note=cells["notes"].map(str.splitlines)).explode("note").dropna(subset="note")
@@ -88,7 +88,7 @@ def _grouped(cells: pd.DataFrame, status: str, word: str) -> Iterator[str]:
         yield f"{word} {_listed(list(group['name']))}: {reason}"
 
 
-def _faults(results: Results, cells: pd.DataFrame) -> Iterator[str]:
+def _faults(results: Frames, cells: pd.DataFrame) -> Iterator[str]:
     for cell in cells[cells["lossless"] == "fault"].itertuples():
         own = results.divergences[(results.divergences["cell"] == cell.cell) & ~results.divergences["tie"]]
         evidence = _divergence(next(own.itertuples())) if len(own) else cell.reason

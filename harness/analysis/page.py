@@ -7,15 +7,15 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from harness.analysis import outlook, tables
+from harness.analysis import plan_text, tables
 from harness.analysis.acceptance import place_nodes
 from harness.analysis.figures import Image, featured
 from harness.analysis.findings import findings, notes, warnings
+from harness.analysis.frames import Frames
 from harness.analysis.labels import SETTING, full_labels
 from harness.analysis.metrics import PHASES
 from harness.analysis.plan import Plan
 from harness.analysis.plots.style import colour
-from harness.analysis.results import Results
 from harness.analysis.samples import samples
 
 _TEMPLATES = jinja2.Environment(
@@ -29,7 +29,7 @@ _TEMPLATES.globals.update(number=tables.number, bounds=tables.bounds, verdict=ta
 _TEMPLATES.filters["base64"] = lambda data: base64.b64encode(data).decode()
 
 
-def report(results: Results, images: Mapping[str, Image]) -> str:
+def report(results: Frames, images: Mapping[str, Image]) -> str:
     few = featured(results)
     context = _overview(results)
     measured = [cell for cell in context["cells"] if cell.status == "ok"]
@@ -55,11 +55,11 @@ def report(results: Results, images: Mapping[str, Image]) -> str:
     )
 
 
-def notebook_view(results: Results) -> str:
+def notebook_view(results: Frames) -> str:
     return _TEMPLATES.get_template("notebook.html").render(**_overview(results))
 
 
-def _overview(results: Results) -> dict[str, Any]:
+def _overview(results: Frames) -> dict[str, Any]:
     cells = results.summary.assign(
         name=full_labels(results.summary),
         colour=[colour(results, strategy) for strategy in results.summary["strategy"]],
@@ -73,7 +73,7 @@ def _overview(results: Results) -> dict[str, Any]:
     }
 
 
-def _plan_view(results: Results, plan: Plan) -> dict[str, Any]:
+def _plan_view(results: Frames, plan: Plan) -> dict[str, Any]:
     best, stored = plan.best, plan.stored
     tree = {
         "name": f"best_tree.json ({best.drafter}, replayed)",
@@ -81,9 +81,9 @@ def _plan_view(results: Results, plan: Plan) -> dict[str, Any]:
         "tree_paths": best.paths,
     }
     return {
-        "advice": outlook.advice(plan, results.summary),
-        "caveats": outlook.caveats(plan),
-        "setups": outlook.setups(plan),
+        "advice": plan_text.advice(plan, results.summary),
+        "caveats": plan_text.caveats(plan),
+        "setups": plan_text.setups(plan),
         "tree": tree,
         "nodes": place_nodes(pd.DataFrame({"path": best.paths, "joint": stored.best_joint}), dynamic=False),
     }

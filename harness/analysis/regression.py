@@ -25,7 +25,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Judgement:
     name: str
     result: str
     changes: dict[str, Change] = field(default_factory=dict)
@@ -55,7 +55,7 @@ def differences(run: Sequence[GatedCell], reference: Sequence[GatedCell]) -> lis
     return list(dict.fromkeys(found))
 
 
-def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float) -> list[Outcome]:
+def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float) -> list[Judgement]:
     """An outcome for each measured cell of the reference, and for each other cell of the run."""
     expected = [cell for cell in reference if cell.status == "ok"]
     matches = _match(run, expected)
@@ -64,7 +64,7 @@ def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance:
     outcomes = [
         _judge(run[matches[index]], old, tolerance, sigmas)
         if index in matches
-        else Outcome(old.name, "missing")
+        else Judgement(old.name, "missing")
         for index, old in enumerate(expected)
     ]
     for index, cell in enumerate(run):
@@ -72,7 +72,7 @@ def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance:
             result = (
                 "not lossless" if cell.lossless == "fault" else {"ok": "new"}.get(cell.status, cell.status)
             )
-            outcomes.append(Outcome(cell.name, result))
+            outcomes.append(Judgement(cell.name, result))
     return outcomes
 
 
@@ -91,9 +91,9 @@ def _match(run: Sequence[GatedCell], expected: Sequence[GatedCell]) -> dict[int,
     return matches
 
 
-def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> Outcome:
+def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> Judgement:
     if new.status != "ok":
-        return Outcome(new.name, "failed" if new.status == "failed" else "missing (skipped)")
+        return Judgement(new.name, "failed" if new.status == "failed" else "missing (skipped)")
     changes = {}
     for metric, before in old.measures.items():
         now = new.measures.get(metric, Measure(math.nan))
@@ -101,8 +101,10 @@ def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> O
         changes[metric] = Change(before.value, now.value, floor)
     lossless = ("exact", "tie")
     if new.lossless == "fault" or (old.lossless in lossless and new.lossless not in lossless):
-        return Outcome(new.name, "not lossless", changes)
-    return Outcome(new.name, "regression" if any(c.regressed for c in changes.values()) else "pass", changes)
+        return Judgement(new.name, "not lossless", changes)
+    return Judgement(
+        new.name, "regression" if any(c.regressed for c in changes.values()) else "pass", changes
+    )
 
 
 def _noise(now: Measure, before: Measure) -> float:

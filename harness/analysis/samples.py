@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from harness.analysis.frames import Frames
 from harness.analysis.labels import full_labels
-from harness.analysis.results import Results
 
 MOST_PROMPTS = 3
 
@@ -17,14 +17,14 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleOutputs:
     prompt_id: str
     category: str
     prompt: str
     outputs: list[tuple[str, list[Span]]]  # by cell's label
 
 
-def samples(results: Results) -> list[Sample]:
+def samples(results: Frames) -> list[SampleOutputs]:
     """The first turn of a few prompts of each dataset, as each speculative cell answered it."""
     cells = results.summary.assign(name=full_labels(results.summary)).set_index("cell")
     kept = results.requests.query("turn == 0 and repeat == 0 and strategy != 'baseline'")
@@ -40,7 +40,7 @@ def samples(results: Results) -> list[Sample]:
                 for row in requests.itertuples()
             ]
             first = requests.iloc[0]
-            found.append(Sample(prompt_id, first["category"], _text(first["prompt_text"]), outputs))
+            found.append(SampleOutputs(prompt_id, first["category"], _text(first["prompt_text"]), outputs))
     return found
 
 

@@ -82,14 +82,14 @@ class CellFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class RequestKey:
     prompt_id: str
     turn: int = 0
     repeat: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing(Turn):
+class Timing(RequestKey):
     """A request's times, or nulls from a runner that takes none."""
 
     prefill_s: float | None = None
@@ -103,7 +103,7 @@ class Timing(Turn):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Output(Turn):
+class _Output(RequestKey):
     category: str
     prompt_tokens: int
     output_ids: Sequence[int]
@@ -123,7 +123,7 @@ class RequestRow(Timing, _Output):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundRow(Turn):
+class RoundRow(RequestKey):
     round: int
     drafted: int
     depth: int
@@ -146,7 +146,7 @@ class PairRow(Timing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DivergenceRow(Turn):
+class DivergenceRow(RequestKey):
     position: int
     baseline_token: int | None  # None where that output had ended
     token: int | None

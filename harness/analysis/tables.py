@@ -3,9 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
+import rich.box
+import rich.table
+from rich.text import Text
 
 MISSING = "-"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
@@ -34,6 +38,16 @@ class Table:
         rule = ["---" if index < self.text_columns else "---:" for index in range(len(self.header))]
         header, *rows = ([markdown_text(value) for value in row] for row in [self.header, *self.rows])
         return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
+
+    def terminal(self, styles: Sequence[str | None] = ()) -> rich.table.Table:
+        """`styles` are those of the rows. Text is folded to fit, and numbers stay whole."""
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=0)
+        for index, name in enumerate(self.header):
+            text = index < self.text_columns
+            table.add_column(name, justify="left" if text else "right", overflow="fold", no_wrap=not text)
+        for row, style in zip_longest(self.rows, styles):
+            table.add_row(*(Text(one_line(value)) for value in row), style=style)
+        return table
 
     def latex(self) -> str:
         """A `tabular` that needs the booktabs package."""

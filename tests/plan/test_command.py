@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import harness
-from harness.analysis import outlook
+from harness.analysis import plan_text
 from harness.analysis.plan import Plan
 from harness.config.composer import quote
 from harness.experiment import runner
@@ -95,8 +95,8 @@ def test_predictions_from_this_devices_costs_are_held_against_the_real_runs(plan
     stored, rows = planned[1].plan.stored, planned[1].plan.candidates.head(4)
     rows = rows.assign(predicted=[1.09, 1.5, 1.11, 9], measured=[1, 2, 1, None])
     line = "1 of 3 predictions came within 10% of the measured speed-up. The furthest was off by -25%."
-    assert line in outlook.caveats(Plan(replace(stored, own_costs=False), rows))
-    assert line not in outlook.caveats(Plan(stored, rows))
+    assert line in plan_text.caveats(Plan(replace(stored, own_costs=False), rows))
+    assert line not in plan_text.caveats(Plan(stored, rows))
 
 
 def test_the_report_shows_the_plan(planned):
@@ -114,7 +114,9 @@ def test_new_costs_reuse_the_ranks_and_plain_decoding_can_win(
     monkeypatch.setattr(recorder, "record", None)
     (tmp_path / "slow.csv").write_text(SERVER.replace(",0\n", ",500\n"))
     results = plan(out, f"{server} plan.costs={tmp_path / 'slow.csv'} plan.confirm=0")
-    assert outlook.advice(results.plan, results.summary)[0].startswith("Plain decoding is predicted to beat")
+    assert plan_text.advice(results.plan, results.summary)[0].startswith(
+        "Plain decoding is predicted to beat"
+    )
     assert list(results.summary["strategy"]) == ["baseline"]
     assert json.loads((out / "best_tree.json").read_text())["paths"]
 
@@ -178,7 +180,7 @@ def test_named_trees_run_and_rejection_sampling_is_an_estimate(server, tmp_path,
     assert set(results.summary["tree"].dropna()) == {"dynamic", "kary"}
     (ran,) = results.plan.candidates.dropna(subset="measured").itertuples()
     assert (ran.nodes, ran.exact) == (6, False) and ran.predicted > 0
-    assert any("estimated for eagle3" in line for line in outlook.caveats(results.plan))
+    assert any("estimated for eagle3" in line for line in plan_text.caveats(results.plan))
 
 
 def test_export_follows_a_real_plans_costs(planned, capsys):

@@ -9,9 +9,9 @@ from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 
 from harness.analysis.acceptance import place_nodes
+from harness.analysis.frames import Frames
 from harness.analysis.labels import full_labels
 from harness.analysis.plots import style
-from harness.analysis.results import Results
 from harness.errors import UserError
 
 MOST_CATEGORIES = 16
@@ -19,7 +19,7 @@ BAR_CONVERSATIONS = 3  # an interval from two spans the whole axis
 
 
 def acceptance_by_depth(
-    results: Results, ax: Axes | None = None, *, kind: Literal["conditional", "joint"] = "conditional"
+    results: Frames, ax: Axes | None = None, *, kind: Literal["conditional", "joint"] = "conditional"
 ) -> Axes:
     """How often a token is accepted at each depth: given that the depth was reached, or out of all rounds."""
     ax = style.prepared(ax, "y")
@@ -33,7 +33,7 @@ def acceptance_by_depth(
 
 
 def acceptance_by_category(
-    results: Results, ax: Axes | None = None, *, metric: str = "acceptance_rate"
+    results: Frames, ax: Axes | None = None, *, metric: str = "acceptance_rate"
 ) -> Axes:
     """A metric with its 95% interval in each category; of very many, in those with most conversations."""
     sizes = results.categories.groupby("category")["conversations"].max()
@@ -64,7 +64,7 @@ def category_rows(categories: int, cells: int) -> float:
 
 
 def acceptance_by_context(
-    results: Results, ax: Axes | None = None, *, metric: str = "acceptance_rate"
+    results: Frames, ax: Axes | None = None, *, metric: str = "acceptance_rate"
 ) -> Axes:
     """A metric against the number of tokens before the round, in bins that double in width."""
     ax = style.prepared(ax, "y")
@@ -79,7 +79,7 @@ def acceptance_by_context(
     return ax
 
 
-def tree(results: Results, ax: Axes | None = None, *, cell: str | None = None) -> Axes:
+def tree(results: Frames, ax: Axes | None = None, *, cell: str | None = None) -> Axes:
     """A cell's tree, with the share of rounds that accepted each node. By default the fastest cell's."""
     cells = results.summary[results.summary["cell"].isin(results.nodes["cell"])]
     chosen = cells.sort_values("speedup", ascending=False) if cell is None else cells[cells["cell"] == cell]
@@ -110,7 +110,7 @@ def tree(results: Results, ax: Axes | None = None, *, cell: str | None = None) -
 
 
 def _by_cell(
-    results: Results, table: pd.DataFrame, column: str
+    results: Frames, table: pd.DataFrame, column: str
 ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """Each speculative cell's rows of a table, with its label and line style."""
     table = table[table[column].notna() & (table["strategy"] != "baseline")]

@@ -6,20 +6,20 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from harness.analysis.frames import Frames
 from harness.analysis.plan import Plan
 from harness.analysis.plots import style
-from harness.analysis.results import Results
 from harness.errors import UserError
 
 
-def frontier(results: Results, ax: Axes | None = None) -> Axes:
+def frontier(results: Frames, ax: Axes | None = None) -> Axes:
     """The best speed-up that each drafter reaches with each number of nodes."""
     ax = _lines(results, _plan(results).frontier, "nodes", ax)
     ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     return ax
 
 
-def break_even(results: Results, ax: Axes | None = None) -> Axes:
+def break_even(results: Frames, ax: Axes | None = None) -> Axes:
     """Each drafter's best speed-up at each batch size. Below 1, speculation has stopped paying."""
     leaders = _plan(results).leaders
     ax = _lines(results, leaders, "batch_size", ax)
@@ -30,13 +30,13 @@ def break_even(results: Results, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _plan(results: Results) -> Plan:
+def _plan(results: Frames) -> Plan:
     if results.plan is None:
         raise UserError("These results hold no plan. Load one output_dir of python -m harness.plan.")
     return results.plan
 
 
-def _lines(results: Results, table: pd.DataFrame, x: str, ax: Axes | None) -> Axes:
+def _lines(results: Frames, table: pd.DataFrame, x: str, ax: Axes | None) -> Axes:
     ax = style.prepared(ax, "y")
     drafters = table.drop_duplicates("drafter").assign(tree=None)
     for name, look in zip(drafters["drafter"], style.line_styles(results, drafters), strict=True):

@@ -6,16 +6,16 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from harness.analysis import labels
+from harness.analysis.frames import Frames
 from harness.analysis.metrics import PHASES
 from harness.analysis.plots import style
-from harness.analysis.results import Results
 from harness.analysis.tables import number
 
 # Told apart by lightness, and unlike any strategy's colour.
 _PHASE_COLOURS = ("#332288", "#b9c4d0", "#882255", "#ddcc77", "#5a5a5a")
 
 
-def speedup(results: Results, ax: Axes | None = None) -> Axes:
+def speedup(results: Frames, ax: Axes | None = None) -> Axes:
     """A bar for each cell, with its 95% interval. Cells that are not lossless are hatched."""
     cells = results.summary[results.summary["speedup"].notna()]
     ax = style.prepared(ax, "x", len(cells))
@@ -33,7 +33,7 @@ def speedup(results: Results, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def against(results: Results, ax: Axes | None = None, *, x: str = "draft_length", y: str = "speedup") -> Axes:
+def against(results: Frames, ax: Axes | None = None, *, x: str = "draft_length", y: str = "speedup") -> Axes:
     """One summary column against another, with a line for each strategy and tree.
 
     Where a line has several cells at one `x`, all are marked and the line takes the highest.
@@ -60,7 +60,7 @@ def against(results: Results, ax: Axes | None = None, *, x: str = "draft_length"
     return ax
 
 
-def series(results: Results, x: str, y: str) -> pd.DataFrame:
+def series(results: Frames, x: str, y: str) -> pd.DataFrame:
     """The speculative cells that have both columns, each with the name of its line."""
     cells = results.summary.dropna(subset=[x, y])
     cells = cells[cells["strategy"] != "baseline"]
@@ -76,7 +76,7 @@ def series(results: Results, x: str, y: str) -> pd.DataFrame:
     return cells.assign(series=names)
 
 
-def time_split(results: Results, ax: Axes | None = None) -> Axes:
+def time_split(results: Frames, ax: Axes | None = None) -> Axes:
     """The mean round of each cell by phase, and beside it the speed-up that a free drafter would give."""
     cells = results.summary.dropna(subset=["target_share", "round_s"])
     ax = style.prepared(ax, "x", len(cells))

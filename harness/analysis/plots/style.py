@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from harness.analysis.results import Results
+from harness.analysis.frames import Frames
 from harness.analysis.tables import one_line
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
@@ -36,12 +36,12 @@ TITLES = {
 }
 
 
-def colour(results: Results, strategy: str) -> str:
+def colour(results: Frames, strategy: str) -> str:
     plug_ins = [name for name in results.strategies if name not in COLOURS]
     return COLOURS.get(strategy) or SPARE_COLOURS[plug_ins.index(strategy) % len(SPARE_COLOURS)]
 
 
-def line_styles(results: Results, cells: pd.DataFrame) -> list[dict[str, Any]]:
+def line_styles(results: Frames, cells: pd.DataFrame) -> list[dict[str, Any]]:
     """A style for each row. Rows of one strategy share a colour, so they differ in dashes and marker fill."""
     seen: Counter[str] = Counter()
     styles = []

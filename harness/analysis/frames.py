@@ -1,0 +1,75 @@
+"""The DataFrames that every view is made from. docs/metrics.md defines their columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import pandas as pd
+
+from harness.analysis import acceptance, metrics, ranking, store
+from harness.analysis.intervals import Interval
+from harness.analysis.plan import Plan
+from harness.errors import UserError
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Frames:
+    summary: pd.DataFrame
+    requests: pd.DataFrame
+    rounds: pd.DataFrame
+    pairs: pd.DataFrame
+    divergences: pd.DataFrame
+    conversations: pd.DataFrame
+    manifests: Mapping[str, Mapping[str, Any]]  # by run
+    strategies: tuple[str, ...]  # of all that was loaded, so that a selection keeps its colours
+    plan: Plan | None = None  # of a single run of `python -m harness.plan`
+
+    @cached_property
+    def categories(self) -> pd.DataFrame:
+        return self._named(metrics.estimate_groups(self.summary, self.conversations, ["cell", "category"]))
+
+    @cached_property
+    def depths(self) -> pd.DataFrame:
+        return self._named(acceptance.by_depth(self.rounds))
+
+    @cached_property
+    def contexts(self) -> pd.DataFrame:
+        return self._named(acceptance.by_context(self.rounds))
+
+    @cached_property
+    def nodes(self) -> pd.DataFrame:
+        return self._named(acceptance.by_node(self.summary, self.rounds))
+
+    def select(self, **wanted: Any) -> Self:
+        """The cells whose summary has these values, ranked anew: `select(tree=["chain", "kary"], seed=0)`."""
+        summary = self.summary
+        for column, value in wanted.items():
+            if column not in summary:
+                raise UserError(f"The summary has no column {column!r}. It has: {', '.join(summary)}.")
+            summary = summary[summary[column].isin(value if pd.api.types.is_list_like(value) else [value])]
+        tables = {name: getattr(self, name) for name in (*store.SCHEMAS, "conversations")}
+        tables = {
+            name: t[t["cell"].isin(summary["cell"])].reset_index(drop=True) for name, t in tables.items()
+        }
+        summary = ranking.with_standing(summary.reset_index(drop=True), tables["conversations"])
+        return replace(self, summary=summary, plan=None, **tables)
+
+    def best(self) -> Self:
+        """The fastest cell of each strategy in each setting, leaving out lossy and faulty ones."""
+        ranked = ranking.contenders(self.summary)
+        return self.select(cell=ranked.drop_duplicates(["setting", "strategy"])["cell"])
+
+    def compare(self, first: str, second: str) -> Interval:
+        """The first cell's speed-up over the second's. They cannot be told apart if the interval holds 1."""
+        totals = dict(iter(self.conversations.groupby("cell")))
+        for cell in (first, second):
+            if cell not in totals:
+                raise UserError(f"No measured cell is named {cell!r}. Choose from: {', '.join(totals)}.")
+        if self.summary.set_index("cell").loc[[first, second], "dataset_hash"].nunique() > 1:
+            raise UserError(f"{first} and {second} ran on different prompts. Compare cells of one dataset.")
+        return ranking.speedup_ratio(totals[first], totals[second])
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        names = self.summary[["cell", "strategy", "label"]]
+        return names.merge(table.astype({"cell": names["cell"].dtype}), on="cell")
