@@ -4,6 +4,7 @@ defaults:
   - strategy: ngram
   - tree: chain
   - dataset: builtin
+  - runner: engine
 
 draft_length: null  # the greatest depth of any tree; null is 4, and tree=paths keeps its own
 sampling:
@@ -21,7 +22,9 @@ ignore_eos: false
 device: auto
 backend: auto  # auto, triton or torch
 cuda_graphs: true
-interleave: true  # time the baseline between each cell's rounds; false takes half the time, but drift shows
+interleave: true  # cells take turns with their baseline; false times one after another, and drift shows
+memory_share: 0.5  # of the memory that the target leaves, for the cells that take turns
+report: true  # false writes tables, but no plots and no report.html
 keep_text: true  # false stores no prompt and no decoded output
 output_dir: null  # null is a new folder under results/runs/; an existing run is resumed
 copies: {}  # a local file for each dataset preset, so that one sweep reads several: copies.gsm8k=FILE
@@ -41,6 +44,7 @@ hydra:
       python -m harness -m strategy=draft,ngram tree=chain,dynamic draft_length=2,4,6
       python -m harness +experiment=strategies model.path=MY_MODEL model.drafters.eagle3=MY_DRAFTER
       python -m harness dataset=file dataset.path=prompts.jsonl sampling.temperature=0.7
+      python -m harness -m runner=engine,transformers strategy=draft,ngram
       python -m harness --config-dir my_conf strategy=my_drafter
       python -m harness.check +experiment=strategies     (what would run, without running it)
       python -m harness.plan dataset.limit=24            (the best tree, from one recorded run)

@@ -31,7 +31,7 @@ def run(overrides: str | Sequence[str] = ()) -> "Results":
     from harness.config.composer import Composer
     from harness.config.exits import as_user_errors
     from harness.config.sweep import expand
-    from harness.experiment.runner import run_sweep
+    from harness.experiment.sweep import run_sweep
 
     with as_user_errors():
         composer = Composer(shlex.split(overrides) if isinstance(overrides, str) else overrides)

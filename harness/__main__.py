@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     sweep = expand(composer)
     # Importing torch takes seconds, which --help and a mistyped key need not wait for.
-    from harness.experiment.runner import run_sweep, succeeded
+    from harness.experiment.sweep import run_sweep, succeeded
 
     return 0 if succeeded(run_sweep(composer, sweep)) else 1
 

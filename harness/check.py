@@ -19,13 +19,13 @@ def main(argv: Sequence[str]) -> int:
     if composer.answer_flags():
         return 0
     sweep = expand(composer)
-    from harness.experiment.rehearsal import print_rehearsals, rehearse
+    from harness.experiment.dry_run import dry_run, print_forecasts
 
-    rehearsals = rehearse(replace(sweep, single=False))
-    print_rehearsals(rehearsals)
+    forecasts = dry_run(replace(sweep, single=False))
+    print_forecasts(forecasts)
     # As the run itself would end: only a sweep goes on past a skipped cell.
     fatal = {"fails", "skipped"} if sweep.single else {"fails"}
-    return int(any(each.outcome in fatal for each in rehearsals))
+    return int(any(each.outcome in fatal for each in forecasts))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The settings of a cell, and their validation. docs/configuration.md describes each key."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import field, fields, is_dataclass
+from dataclasses import asdict, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
@@ -33,17 +34,28 @@ class ModelConfig:
 @dataclass(frozen=True, config=CLOSED)
 class SamplingConfig:
     temperature: Annotated[float, Field(strict=True, ge=0)] = 0.0
-    top_k: Annotated[int, Field(strict=True, ge=0)] = 0
+    top_k: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)] = 1.0
 
 
 @dataclass(frozen=True, config=CLOSED)
 class Component:
-    """A strategy or a tree: its file's name, the file's `_target_`, and its other keys."""
+    """A runner, a strategy or a tree: its file's name, the file's `_target_`, and its other keys."""
 
     name: str
     target: Text | None  # None for the baseline
     options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, config=CLOSED)
+class RunConfig:
+    """The keys that concern a whole sweep, and no cell's result."""
+
+    report: StrictBool = True
+    memory_share: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
+
+
+ENGINE = Component("engine", "harness.runners.engine.EngineRunner")
 
 
 @dataclass(frozen=True, kw_only=True, config=CLOSED)
@@ -57,9 +69,9 @@ class Cell:
     sampling: SamplingConfig
     draft_length: Count | None
     verify: Literal["auto", "match", "rejection", "typical"]
-    max_new_tokens: Count
-    batch_size: Count
-    repeats: Count
+    max_new_tokens: Annotated[int, Field(strict=True, ge=1, lt=2**31)]
+    batch_size: Annotated[int, Field(strict=True, ge=1, le=4096)]
+    repeats: Annotated[int, Field(strict=True, ge=1, le=1000)]
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)]
     ignore_eos: StrictBool
     device: Text
@@ -67,7 +79,13 @@ class Cell:
     cuda_graphs: StrictBool
     interleave: StrictBool
     keep_text: StrictBool
+    runner: Component = field(default_factory=lambda: ENGINE)
     overrides: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def identity(self) -> str:
+        """The same for equal cells, which can't be hashed."""
+        return json.dumps(asdict(self) | {"overrides": None}, sort_keys=True, default=str)
 
     @property
     def is_baseline(self) -> bool:

@@ -12,10 +12,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config.composer import Composer
-from harness.config.schema import Cell, Component, SamplingConfig, structure, unknown_key
+from harness.config.schema import Cell, Component, RunConfig, SamplingConfig, structure, unknown_key
 from harness.errors import UserError
 
-PLUG_INS = ("strategy", "tree")  # groups whose files each have their own keys
+PLUG_INS = ("runner", "strategy", "tree")  # groups whose files each have their own keys
+RUN_KEYS = ("output_dir", "report", "memory_share")  # one value for the whole sweep
 EXPERIMENT_KEYS = ("per_strategy", "parts")
 BASELINE = Component("baseline", None)
 
@@ -26,6 +27,8 @@ class Sweep:
     output_dir: Path
     single: bool  # one combination was asked for, so it is an error if that cannot run
     config: DictConfig  # for the launcher alone
+    report: bool
+    memory_share: float
 
 
 def expand(composer: Composer, extra: Sequence[str] = ()) -> Sweep:
@@ -35,22 +38,24 @@ def expand(composer: Composer, extra: Sequence[str] = ()) -> Sweep:
     config = composer.compose([o for o in typed if composer.is_choice(o) and not o.is_sweep_override()])
     single = not (composer.multirun or config.parts or config.hydra.mode == RunMode.MULTIRUN)
     _check_forms(typed, single)
-    cells: list[Cell] = []
-    folder = None
+    cells: dict[str, Cell] = {}
+    whole: dict[str, Any] = {}
     offered: set[str] = set()
     for combination in composer.combinations(typed) if single else _swept(composer, config):
         values, used, keys = _compose(composer, combination)
         offered |= keys
-        folder = values.pop("output_dir")
+        whole = {key: values.pop(key) for key in RUN_KEYS}
         values = {key: value for key, value in values.items() if key not in extra}
         cell = _normalise(structure(Cell, {**values, "overrides": used}))
         for wanted in (baseline_of(cell), cell):
-            if wanted not in cells:
-                cells.append(wanted)
+            cells.setdefault(wanted.identity, wanted)
     _check_keys(composer, typed, offered)
+    folder, run = whole.pop("output_dir", None), structure(RunConfig, whole)
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{config.hydra.runtime.choices.get('experiment') or 'run'}"
     output_dir = f"results/runs/{name}-{uuid4().hex[:4]}" if folder in (None, "") else str(folder)
-    return Sweep(cells, Path(output_dir).expanduser(), single, config)
+    return Sweep(
+        list(cells.values()), Path(output_dir).expanduser(), single, config, run.report, run.memory_share
+    )
 
 
 def baseline_of(cell: Cell) -> Cell:
@@ -85,7 +90,7 @@ def _check_choices(composer: Composer, typed: Sequence[Override]) -> None:
 
 def _check_forms(typed: Sequence[Override], single: bool) -> None:
     for override in typed:
-        whole = override.is_hydra_override() or override.key_or_group in ("experiment", "output_dir")
+        whole = override.is_hydra_override() or override.key_or_group in ("experiment", *RUN_KEYS)
         if override.is_sweep_override() and (single or whole):
             remedy = "Give one for the whole sweep." if whole else "Add -m to sweep, or quote them as one."
             raise UserError(f"{override.input_line} gives several values. {remedy}")
@@ -101,7 +106,7 @@ def _merge(defaults: Sequence[Override], typed: Sequence[Override]) -> list[Over
 
 
 def _compose(composer: Composer, overrides: list[Override]) -> tuple[dict[str, Any], list[str], set[str]]:
-    """One combination's values, the overrides that shaped it, and the keys of its strategy and tree."""
+    """One combination's values, the overrides that shaped it, and the keys of its plug-ins."""
     config = composer.compose([o for o in overrides if composer.is_choice(o)])
     if own := config.per_strategy.get(config.hydra.runtime.choices.strategy):
         overrides = _merge(composer.parse(own), overrides)
@@ -135,7 +140,7 @@ def _compose(composer: Composer, overrides: list[Override]) -> tuple[dict[str, A
         if "_target_" not in options:
             raise UserError(f"{group}/{choices[group]}.yaml has no _target_. Add the dotted name to call.")
         values[group] = {"name": choices[group], "target": options.pop("_target_"), "options": options}
-    used = [o for o in overrides if not o.is_hydra_override() and o.key_or_group != "output_dir"]
+    used = [o for o in overrides if not o.is_hydra_override() and o.key_or_group not in RUN_KEYS]
     return values, [str(override.input_line) for override in used], keys
 
 

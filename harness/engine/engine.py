@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from harness.engine.cache import KVCache
+from harness.engine.checks import CheckedDrafter
 from harness.engine.clock import PhaseClock
 from harness.engine.drafter import Drafter
 from harness.engine.graphs import Capture, CudaCapture, GraphedRound
 from harness.engine.model import Model
 from harness.engine.requests import Completion, Request
-from harness.engine.round import Outcome, Round
+from harness.engine.round import Outcome, Round, drafter_capacity
 from harness.engine.sampling import Sampling
 from harness.engine.scheduler import FollowUp, Scheduler
 from harness.engine.shapes import DEFAULT_DEPTH, FixedShape, chain
@@ -40,7 +42,7 @@ class Engine:
 
     On CUDA the round is captured as graphs, unless `graphs` is false or `profile` asks for phase times.
     `graphs` may also be another way of capturing. `shared` is a cache that engines take turns on, to time
-    rounds of a full batch: they capture no smaller one, and raise if a capture runs out of memory.
+    rounds of a full batch: they capture no smaller one. A capture that runs out of memory raises.
     """
 
     def __init__(
@@ -79,10 +81,9 @@ class Engine:
         self._shares = shared is not None
         self.graphs = "off"
         self._graphed: GraphedRound | None = None
-        if callable(graphs):
-            self._capture(graphs)
-        elif graphs and not profile and target.device.type == "cuda":
-            self._capture(None)
+        self._capturing = graphs if callable(graphs) else None
+        if self._capturing or (graphs and not profile and target.device.type == "cuda"):
+            self._capture()
 
     def generate(
         self, requests: Iterable[Request], follow_up: FollowUp | None = None
@@ -100,8 +101,28 @@ class Engine:
         # Attention compiles one variant for passes of a few tokens, and one for longer ones.
         sizes = (1, min(LONG_PASS, self.max_length - 1))
         passes = [Request(request.prompt_id, [request.prompt_ids[0]] * size, 1) for size in sizes]
-        list(self.generate([*passes, first, *others]))
+        with self.checking():
+            list(self.generate([*passes, first, *others]))
         self.round.clock.reset()
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Within the block, a drafter that runs eagerly has the shapes and ids of its answers checked."""
+        self.round.drafter = CheckedDrafter(self.drafter)
+        try:
+            yield
+        finally:
+            self.round.drafter = self.drafter
+
+    @torch.inference_mode()
+    def replace_drafter(self, drafter: Drafter) -> None:
+        """Go on with a new instance of the same drafter, which remembers nothing."""
+        self.drafter = self.round.drafter = drafter
+        _LEASES[drafter] = self._lease
+        drafter.allocate(self.batch_size, drafter_capacity(self.shape, self.max_length))
+        if self.graphs == "round":  # Its graphs hold the old one's tensors.
+            self._graphed = None
+            self._capture()
 
     def phase_seconds(self) -> dict[str, float]:
         return self.round.clock.seconds()
@@ -143,19 +164,19 @@ class Engine:
             self.round.release(slot)
 
     @torch.inference_mode()
-    def _capture(self, capture: Capture | None) -> None:
+    def _capture(self) -> None:
         """Capture as much as will be: the whole round, the target's part, or nothing."""
         for scope in ("round", "target") if self.drafter.capturable else ("target",):
             try:
                 self._graphed = GraphedRound(
                     self.round,
                     self.max_length,
-                    capture or CudaCapture(),
+                    self._capturing or CudaCapture(),
                     scope == "round",
                     self.batch_size if self._shares else 1,
                 )
             except RuntimeError as error:
-                if self._shares and isinstance(error, torch.OutOfMemoryError):
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
                     raise  # Alone it might fit, so its eager time would not be a real run's.
                 note = f"Capturing the {scope} as a CUDA graph failed, so it runs eagerly: {error}"
                 self._note(note.splitlines()[0])

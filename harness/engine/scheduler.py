@@ -3,19 +3,38 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from harness.engine.clock import now
+from harness.engine.drafter import Drafter
+from harness.engine.model import Model
 from harness.engine.probe import non_finite
 from harness.engine.requests import Completion, Request, RoundRecord
+from harness.engine.round import Outcome, Round
+from harness.engine.sampling import Sampling
+from harness.engine.tree import Shape
 from harness.errors import UserError
 
-if TYPE_CHECKING:
-    from harness.engine.engine import Engine
-
 FollowUp = Callable[[Completion], Request | None]
+
+
+class Schedulable(Protocol):
+    """What a scheduler needs of an engine."""
+
+    target: Model
+    drafter: Drafter
+    shape: Shape
+    sampling: Sampling
+    round: Round
+    batch_size: int
+    max_length: int
+
+    def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]: ...
+    def release(self, slot: int, length: int) -> None: ...
+    def reset(self) -> None: ...
+    def check_drafter(self) -> None: ...
 
 
 class Scheduler:
@@ -28,7 +47,7 @@ class Scheduler:
 
     def __init__(
         self,
-        engine: "Engine",
+        engine: Schedulable,
         requests: Iterable[Request],
         follow_up: FollowUp | None = None,
         share_prefixes: bool = False,

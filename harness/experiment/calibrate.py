@@ -8,59 +8,68 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import pandas as pd
 
 from harness.analysis import load, store
 from harness.config import user_errors
 from harness.config.composer import Composer
+from harness.config.schema import Component
 from harness.config.sweep import expand
 from harness.engine import Engine
 from harness.engine.round import Outcome
 from harness.errors import UserError
 from harness.experiment import provenance, records
+from harness.experiment.group import Group, Member
 from harness.experiment.jobs import make_jobs
 from harness.experiment.loader import Loader, Parts
 from harness.experiment.lossless import judge_greedy
-from harness.experiment.measure import measure
 from harness.experiment.progress import quiet_loading
+from harness.runners.engine import EngineRunner
 
 DEFAULTS = ("dataset.limit=6", "dataset.turns=1", "max_new_tokens=32")
 
 
-@dataclass(frozen=True)
-class Slowed(Parts):
-    """Each round of the cell's engine, and none of its baseline's, takes `1 + slowdown` times as long."""
+class SlowedEngine(Engine):
+    """Each round takes `1 + slowdown` times as long."""
 
-    slowdown: float
+    def __init__(self, slowdown: float, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._slowdown = slowdown
 
-    def engine(self, profile: bool = False) -> Engine:
-        engine = super().engine(profile)
-        advance = engine.advance
+    def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]:
+        began = time.perf_counter()
+        outcomes = super().advance(slots, bound)
+        until = began + (time.perf_counter() - began) * (1 + self._slowdown)
+        while time.perf_counter() < until:  # a sleep would overshoot, and let the cores idle
+            pass
+        return outcomes
 
-        def slowed(slots: Sequence[int], bound: int) -> list[Outcome]:
-            began = time.perf_counter()
-            outcomes = advance(slots, bound)
-            until = began + (time.perf_counter() - began) * (1 + self.slowdown)
-            while time.perf_counter() < until:  # a sleep would overshoot, and let the cores idle
-                pass
-            return outcomes
 
-        engine.advance = slowed  # type: ignore[method-assign]
-        return engine
+class SlowedRunner(EngineRunner):
+    def __init__(self, parts: Parts, slowdown: float) -> None:
+        self.build = partial(SlowedEngine, slowdown)
+        super().__init__(parts)
 
 
 def run_trials(parts: Parts, trials: int, slowdown: float) -> pd.DataFrame:
     """A summary with one row for each trial."""
+    runner = Component("engine", "harness.experiment.calibrate.SlowedRunner", {"slowdown": slowdown})
     with TemporaryDirectory() as folder:
         for trial in range(trials):
-            job = replace(parts.job, name=f"trial-{trial}")
-            slowed = Slowed(job, parts.target, None, parts.prompts, slowdown)
-            result = measure(slowed, paired=True)
-            verdict = judge_greedy(parts.target, result.completions, result.baselines)
-            store.write_cell(folder, records.measured(slowed, result, verdict))
+            job = replace(parts.job, name=f"trial-{trial}", cell=replace(parts.job.cell, runner=runner))
+            group, plain, slowed = Group(Loader()), Member(parts), Member(replace(parts, job=job))
+            group.members = {member.job.name: member for member in (plain, slowed)}
+            group.run()
+            if slowed.error:
+                raise slowed.error
+            result = records.Measurement(slowed.completions, slowed.runner.facts(), [])
+            verdict = judge_greedy(parts.target, result.completions, plain.completions)
+            store.write_cell(folder, records.measured(slowed.parts, result, verdict, plain.completions))
         return load(folder).summary
 
 

@@ -1,20 +1,18 @@
-"""Everything that can be settled before a model loads: trees, datasets, checkpoints, names and order."""
+"""Everything that can be settled before a model loads: trees, datasets, checkpoints and names."""
 
-import hashlib
-import json
-from collections.abc import Hashable, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.config import Cell
-from harness.config.composer import uses_launcher
 from harness.config.sweep import Sweep, baseline_of
 from harness.engine import Shape
+from harness.engine.checkpoint import check_files
 from harness.errors import IncompatibleError, UserError
-from harness.experiment import plugins, provenance
+from harness.experiment import plugins
+from harness.experiment.inputs import Inputs
 from harness.experiment.names import name_cells
-from harness.workloads import DatasetConfig, Workload, load_workload
+from harness.workloads import Workload
 
 FALSE_ALARMS = 5e-4  # the chance that any correct sampled cell of a sweep is called a fault
 
@@ -29,62 +27,56 @@ class Job:
     shape: Shape | None
     workload: Workload
     revisions: dict[str, str]  # of the target and the drafter, by path
-    fingerprint: str  # equal only where settings, prompts, weights, code and machine all are
+    fingerprint: str
     alpha: float  # its share of FALSE_ALARMS
     obstacle: str | None
 
 
-def make_jobs(sweep: Sweep) -> list[Job]:
-    """Jobs in running order: cells that share a target, and then a drafter, are neighbours."""
-    cells, shapes, obstacles = [], [], []
+def make_jobs(sweep: Sweep, inputs: Inputs | None = None) -> list[Job]:
+    """A job for each distinct cell, in the sweep's order."""
+    inputs = inputs or Inputs(sweep)
+    settled: dict[str, tuple[Cell, Shape | None, str | None]] = {}
     for asked in sweep.cells:
         shape, obstacle = None, None
         try:
             shape = _shape(asked)
-            _check_strategy(asked)
+            _check(asked, shape)
         except IncompatibleError as error:
             if sweep.single:
                 raise
             obstacle = str(error)
         cell = replace(asked, draft_length=shape.depth) if shape and not asked.draft_length else asked
-        if cell not in cells:
-            cells.append(cell)
-            shapes.append(shape)
-            obstacles.append(obstacle)
+        settled.setdefault(cell.identity, (cell, shape, obstacle))
 
-    workloads = cache(load_workload)
-    loaded = [workloads(_templated(cell), cell.seed) for cell in cells]
-    revision = cache(provenance.weights_revision)
-    # Workers may differ from the machine that launches them; each records its own hardware.
-    machine = "launched" if uses_launcher(sweep.config) else provenance.hardware()
+    cells = [cell for cell, _, _ in settled.values()]
+    sources = [source for c in cells for source in ((c.model.path, c.model.revision), (c.drafter_path, None))]
+    for path, revision in dict.fromkeys(sources):
+        if path:
+            check_files(path, revision)
     alpha = FALSE_ALARMS / max(1, sum(cell.sampling.temperature > 0 for cell in cells))
-    names = name_cells(cells)
-    jobs = []
-    for name, cell, shape, workload, obstacle in zip(names, cells, shapes, loaded, obstacles, strict=True):
-        revisions = {cell.model.path: revision(cell.model.path, cell.model.revision)}
-        weights = list(revisions.values())
-        if cell.drafter_path:
-            weights.append(revision(cell.drafter_path, None))
-            revisions.setdefault(cell.drafter_path, weights[-1])
-        fingerprint = _fingerprint(cell, shape and shape.paths, workload.digest, weights, machine)
-        baseline = names[cells.index(baseline_of(cell))]
-        jobs.append(Job(name, cell, baseline, shape, workload, revisions, fingerprint, alpha, obstacle))
-    # A single run starts with its own cell, so that nothing is timed if that cannot work. Without
-    # interleaving, the cell needs its baseline's timings first.
-    return jobs[::-1] if sweep.single and cells[-1].interleave else _grouped(jobs)
+    names = dict(zip(settled, name_cells(cells), strict=True))
+    return [
+        Job(
+            names[identity],
+            cell,
+            names[baseline_of(cell).identity],
+            shape,
+            inputs.workload(cell),
+            dict(inputs.weights(cell)[::-1]),  # A target that drafts for itself keeps its own revision.
+            inputs.fingerprint(cell),
+            alpha,
+            obstacle,
+        )
+        for identity, (cell, shape, obstacle) in settled.items()
+    ]
 
 
 def target_key(cell: Cell) -> Hashable:
-    return repr((cell.model, cell.device, cell.backend))
+    return repr((cell.runner, cell.model, cell.device, cell.backend))
 
 
 def drafter_key(cell: Cell) -> Hashable:
     return repr((target_key(cell), cell.strategy))
-
-
-def _templated(cell: Cell) -> DatasetConfig:
-    """The dataset with the template that applies, whose text then counts in its hash."""
-    return replace(cell.dataset, template=cell.dataset.template or cell.model.chat_template)
 
 
 def _shape(cell: Cell) -> Shape | None:
@@ -95,29 +87,23 @@ def _shape(cell: Cell) -> Shape | None:
     return plugins.resolve(cell.tree, "tree")(cell.draft_length, **cell.tree.options)
 
 
-def _check_strategy(cell: Cell) -> None:
-    name = cell.strategy.name
-    unset = [] if cell.is_baseline else plugins.unset_keys(cell.strategy, "strategy")
-    if unset == ["path"]:
-        raise IncompatibleError(
-            f"{cell.model.path} has no drafter for strategy={name}. "
-            f"Give a hub id or folder as model.drafters.{name}=..."
-        )
-    if unset:
-        raise UserError(f"strategy={name} needs a value for {', '.join(f'strategy.{key}' for key in unset)}.")
+def _check(cell: Cell, shape: Shape | None) -> None:
+    for group, part in (("runner", cell.runner), ("strategy", cell.strategy)):
+        unset = plugins.unset_keys(part, group) if part.target else []
+        if (group, unset) == ("strategy", ["path"]):
+            raise IncompatibleError(
+                f"{cell.model.path} has no drafter for strategy={part.name}. "
+                f"Give a hub id or folder as model.drafters.{part.name}=..."
+            )
+        if unset:
+            raise UserError(
+                f"{group}={part.name} needs a value for {', '.join(f'{group}.{k}' for k in unset)}."
+            )
+    runner_class(cell).check(cell, shape)
 
 
-def _fingerprint(cell: Cell, *inputs: Any) -> str:
-    parts = {"strategy": cell.strategy, "tree": cell.tree}
-    code = [provenance.plugin_code(plugins.resolve(c, g)) for g, c in parts.items() if c and c.target]
-    settings = asdict(replace(cell, overrides=()))
-    everything = [settings, inputs, code, provenance.harness_code(), provenance.packages()]
-    return hashlib.sha256(json.dumps(everything, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
-def _grouped(jobs: Sequence[Job]) -> list[Job]:
-    """Each group stands where its first cell stood, so a target's baselines come before its drafters."""
-    targets, drafters = [target_key(j.cell) for j in jobs], [drafter_key(j.cell) for j in jobs]
-    return sorted(
-        jobs, key=lambda j: (targets.index(target_key(j.cell)), drafters.index(drafter_key(j.cell)))
-    )
+def runner_class(cell: Cell) -> Any:
+    found = plugins.resolve(cell.runner, "runner")
+    if not all(hasattr(found, name) for name in ("check", "load", "steps")):
+        raise UserError(f"{cell.runner.target} is not a runner. Derive it from harness.runners.Runner.")
+    return found

@@ -1,10 +1,11 @@
-"""Peak memory of one cell, in a process that runs many."""
+"""The memory of one cell, in a process that runs many."""
 
 import ctypes
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -22,38 +23,64 @@ def release_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
+def available(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(
+        OSError, IndexError
+    ):  # A container or a Slurm job has its own limit, at some level of its cgroup.
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        for file in (Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents)):
+            with suppress(OSError, ValueError):
+                free = min(free, int(file.read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
 def fits(size: int, device: torch.device) -> bool:
     """A CPU has to be asked first: the system may kill a process that takes too much. CUDA just raises."""
-    return device.type != "cpu" or size < psutil.virtual_memory().available
+    return device.type != "cpu" or size < available(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    # PyTorch's CPU allocator raises a plain RuntimeError, and so does CUDA itself.
+    phrases = ("can't allocate memory", "out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
 
 
-class PeakMemory:
-    """On CUDA, the allocator's peak. On a CPU, the process's largest resident size at a call of `sample`."""
+class Meter:
+    """The peak that a cell would reach alone: without the `others` bytes that other cells hold.
 
-    def __init__(self, device: torch.device) -> None:
+    On CUDA, what a cell holds is what the allocator has reserved for it, which includes its graphs' pool.
+    On a CPU it is resident memory, read between rounds.
+    """
+
+    def __init__(self, device: torch.device, others: int = 0) -> None:
         self._device, self._on_cuda = device, device.type == "cuda"
         self._process = psutil.Process()
-        self._resident = self._excluded = 0
-        if self._on_cuda:
-            torch.cuda.reset_peak_memory_stats(device)
+        self._before, self._others = self._used(), others
+        self.held = self._most = 0
 
     @contextmanager
-    def excluding(self, estimate: int) -> Iterator[None]:
-        """Leave out what the block allocates and keeps. Only CUDA can tell; a CPU takes the estimate."""
-        before = torch.cuda.memory_allocated(self._device) if self._on_cuda else 0
-        yield
-        self._excluded += torch.cuda.memory_allocated(self._device) - before if self._on_cuda else estimate
+    def building(self) -> Iterator[None]:
+        """What the block leaves allocated is the cell's."""
+        with self.working():
+            yield
+        release_memory()
+        self.held = max(0, self._used() - self._before)
 
-    def sample(self) -> None:
-        if not self._on_cuda:
-            self._resident = max(self._resident, self._process.memory_info().rss)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        if self._on_cuda:
+            torch.cuda.reset_peak_memory_stats(self._device)
+        before = torch.cuda.memory_allocated(self._device) if self._on_cuda else self._used()
+        yield
+        most = torch.cuda.max_memory_allocated(self._device) if self._on_cuda else self._used()
+        self._most = max(self._most, self.held + most - before)
 
     @property
-    def bytes(self) -> int:
-        peak = torch.cuda.max_memory_allocated(self._device) if self._on_cuda else self._resident
-        return peak - self._excluded
+    def peak(self) -> int:
+        return self._before - self._others + max(self._most, self.held)
+
+    def _used(self) -> int:
+        return torch.cuda.memory_reserved(self._device) if self._on_cuda else self._process.memory_info().rss

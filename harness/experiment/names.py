@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import PurePath
 from typing import Any
@@ -17,24 +18,23 @@ LONGEST = 96
 def name_cells(cells: Sequence[Cell]) -> list[str]:
     """Strategy, tree and its size, then each other setting that differs between cells of one strategy."""
     settings = [_settings(cell) for cell in cells]
+    keys = {key for own in settings for key in own}
+    values: dict[Hashable, set[str]] = defaultdict(set)
+    for cell, own in zip(cells, settings, strict=True):
+        for key in keys:
+            values[_scope(key, cell)].add(repr(own.get(key)))
     names = []
     for cell, own in zip(cells, settings, strict=True):
         parts = [cell.strategy.name]
         if cell.tree:
             parts += [cell.tree.name, f"k{cell.draft_length}"]
             parts += [_part(key, cell.tree.options[key]) for key in SHORT if key in cell.tree.options]
-        peers = [
-            (c, s) for c, s in zip(cells, settings, strict=True) if c.strategy.name == cell.strategy.name
-        ]
-        for key, value in own.items():
-            others = [s.get(key) for c, s in peers if _comparable(key, cell, c)]
-            if value is not None and any(other != value for other in others):
-                parts.append(_part(key, value))
+        parts += [_part(k, v) for k, v in own.items() if v is not None and len(values[_scope(k, cell)]) > 1]
         names.append(re.sub(r"[^A-Za-z0-9_.=-]+", "_", "-".join(parts)))
     # Shortened paths can coincide, and some file systems ignore case.
-    folded = [name.casefold() for name in names]
+    folded = Counter(name.casefold() for name in names)
     return [
-        name if folded.count(name.casefold()) == 1 and len(name) <= LONGEST else _distinguish(name, cell)
+        name if folded[name.casefold()] == 1 and len(name) <= LONGEST else _distinguish(name, cell)
         for name, cell in zip(names, cells, strict=True)
     ]
 
@@ -47,6 +47,7 @@ def name_drafters(cells: Sequence[Cell]) -> list[str]:
 def _settings(cell: Cell) -> dict[str, Any]:
     flat = {key: value for key, value in asdict(cell).items() if not isinstance(value, dict)}
     groups: dict[str, Mapping[str, Any]] = {
+        "runner": {"name": cell.runner.name, **cell.runner.options},
         "strategy": cell.strategy.options,
         "tree": {k: v for k, v in cell.tree.options.items() if k not in SHORT} if cell.tree else {},
         "model": asdict(cell.model),
@@ -57,17 +58,18 @@ def _settings(cell: Cell) -> dict[str, Any]:
     return nested | {key: flat[key] for key in flat if key not in ("draft_length", "overrides", "tree")}
 
 
-def _comparable(key: str, cell: Cell, other: Cell) -> bool:
-    """False where a difference in `key` only follows from one that the name already shows."""
-    if key.startswith("tree."):
-        return bool(cell.tree and other.tree and cell.tree.name == other.tree.name)
-    if key.startswith("dataset.") and key != "dataset.name":
-        return cell.dataset.name == other.dataset.name
-    if key.startswith(("model.", "strategy.")) and key != "model.path":
-        return cell.model.path == other.model.path
-    if key in ("sampling.top_k", "sampling.top_p", "verify"):
-        return cell.sampling.temperature == other.sampling.temperature
-    return True
+def _scope(key: str, cell: Cell) -> Hashable:
+    """The cells among which a difference in `key` does not follow from one that the name shows."""
+    group, shared = key.partition(".")[0], None
+    if group == "tree":
+        shared = cell.tree and cell.tree.name
+    elif group in ("dataset", "runner") and key != f"{group}.name":
+        shared = getattr(cell, group).name
+    elif group in ("model", "strategy") and key != "model.path":
+        shared = cell.model.path
+    elif key in ("sampling.top_k", "sampling.top_p", "verify"):
+        shared = str(cell.sampling.temperature)
+    return cell.strategy.name, key, shared
 
 
 def _part(key: str, value: Any) -> str:

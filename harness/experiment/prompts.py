@@ -1,7 +1,6 @@
 """A workload as the engine's requests: which turns fit the target, and what follows each answer."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from harness.config import Cell
 from harness.engine import Completion, Model, Request
@@ -10,7 +9,6 @@ from harness.errors import IncompatibleError
 from harness.workloads import Conversation, Prompter, Workload
 
 RESPELLING = 8  # the tokens that an answer may gain when the template takes it back
-WARM_UP_TOKENS = 96
 
 
 class Prompts:
@@ -74,14 +72,6 @@ class Prompts:
         """As in the dataset, whichever ended first."""
         places = {prompt_id: place for place, prompt_id in enumerate(self.conversations)}
         return sorted(completions, key=lambda each: (places[each.request.prompt_id], each.request.turn))
-
-    def warm_ups(self) -> list[Request]:
-        """GPU kernels are compiled for ranges of lengths. On a CPU, a long prompt would only cost time."""
-        by_length = sorted(self.first_turns, key=lambda request: len(request.prompt_ids))
-        shortest, longest = by_length[0], by_length[-1]
-        if self._target.device.type == "cuda":
-            return [longest, shortest, replace(shortest, prompt_ids=shortest.prompt_ids[-2:])]
-        return [replace(shortest, prompt_ids=shortest.prompt_ids[-WARM_UP_TOKENS:])]
 
     def _fitting_sizes(self, conversation: Conversation, first: int) -> list[int]:
         """The greatest length of each turn's prompt, for as many turns as leave room for a token."""

@@ -1,7 +1,7 @@
 """A job and its measurement, in the form that the store keeps."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -14,19 +14,34 @@ from harness.engine import Completion
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
 from harness.experiment.lossless import Judgement
-from harness.experiment.measure import Measurement
 
 SAMPLES = 3  # conversations whose text is kept token by token, for the report
 SLICES = 32  # the most into which a request's decoding is cut, for resampling over time
+
+
+@dataclass
+class Measurement:
+    completions: list[list[Completion]]  # by repeat, in the dataset's order
+    facts: dict[str, Any]  # the fields of CellFacts that its runner observed
+    notes: list[str]
+    fault: str | None = None  # why a baseline's output is not the model's own
 
 
 def unmeasured(job: Job, status: Literal["skipped", "failed"], reason: str) -> CellRecord:
     return CellRecord(replace(_settings(job), status=status, reason=reason), _resolved_config(job))
 
 
-def measured(parts: Parts, result: Measurement, verdict: Judgement) -> CellRecord:
+def all_notes(parts: Parts, own: Sequence[str]) -> list[str]:
+    """The notes of a cell's target and prompts, and then its `own`."""
+    return list(dict.fromkeys([*parts.target.notes, *parts.job.workload.notes, *parts.prompts.notes, *own]))
+
+
+def measured(
+    parts: Parts, result: Measurement, verdict: Judgement, baselines: Sequence[Sequence[Completion]]
+) -> CellRecord:
+    """`baselines` are the completions of a baseline that took turns with it, or empty."""
     job, target, prompts = parts.job, parts.target, parts.prompts
-    notes = [*target.notes, *target.backend.notes, *result.notes]
+    notes = all_notes(parts, result.notes)
     if skipped := prompts.total - len(result.completions[0]):
         notes.append(
             f"{skipped} of {prompts.total} turns were skipped: with the answers before them at "
@@ -34,23 +49,17 @@ def measured(parts: Parts, result: Measurement, verdict: Judgement) -> CellRecor
         )
     if job.shape and job.shape.depth != job.cell.draft_length:
         notes.append(f"The tree ends at depth {job.shape.depth}, short of draft_length.")
-    phases: dict[str, Any] = {f"{phase}_s": seconds for phase, seconds in result.phases.items()}
     facts = replace(
         _settings(job),
         dtype=str(target.dtype).removeprefix("torch."),
         device=target.device.type,
-        backend=target.backend.name,
-        verify=result.rule,
-        kernels=",".join(sorted(result.kernels)),
-        graphs=result.graphs,
         reason=verdict.reason,
         notes=notes,
         lossless=verdict.lossless,
         lossless_tokens=verdict.tokens,
         lossless_p=verdict.p,
-        peak_memory_bytes=result.peak_memory,
         skipped_prompts=skipped,
-        **phases,
+        **result.facts,
     )
     ids = list(prompts.conversations)
     samples = {ids[len(ids) * index // SAMPLES] for index in range(SAMPLES)}
@@ -87,7 +96,7 @@ def measured(parts: Parts, result: Measurement, verdict: Judgement) -> CellRecor
             category=prompts.conversations[place["prompt_id"]].category,
             tokens=sum(record.emitted for record in completion.rounds),
         )
-        for place, completion in _placed(result.baselines)
+        for place, completion in _placed(baselines)
     ]
     return CellRecord(facts, _resolved_config(job), requests, rounds, pairs, verdict.divergences)
 
@@ -102,6 +111,8 @@ def _settings(job: Job) -> CellFacts:
     return CellFacts(
         cell=job.name,
         strategy=cell.strategy.name,
+        runner=cell.runner.name,
+        runner_options=cell.runner.options,
         options=drafter_options(cell),
         tree=cell.tree.name if cell.tree else None,
         draft_length=cell.draft_length,
@@ -128,7 +139,7 @@ def _settings(job: Job) -> CellFacts:
 
 def _resolved_config(job: Job) -> str:
     config = asdict(job.cell)
-    for group in ("strategy", "tree"):
+    for group in ("runner", "strategy", "tree"):
         if part := config[group]:
             config[group] = {"name": part["name"], "_target_": part["target"], **part["options"]}
     del config["overrides"], config["model"]["drafters"]

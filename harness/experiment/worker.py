@@ -1,73 +1,180 @@
-"""Runs jobs one after another in this process, and stores each as it ends."""
+"""Runs jobs in this process, a group at a time, and stores each cell."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis import store
 from harness.config.composer import import_from
-from harness.engine import Completion
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import provenance, records
+from harness.experiment.folder import PROGRESS
+from harness.experiment.group import Group, Member, group_key, in_order
 from harness.experiment.jobs import Job
-from harness.experiment.loader import Loader, Parts
+from harness.experiment.loader import Loader
 from harness.experiment.lossless import Judgement, judge_greedy, judge_lossy, judge_sampled
-from harness.experiment.measure import Measurement, measure
 from harness.experiment.memory import OUT_OF_MEMORY, is_out_of_memory
+from harness.experiment.progress import Progress
+from harness.experiment.records import Measurement
+from harness.experiment.saved import SavedProgress
 
 log = logging.getLogger(__name__)
 
+CAPTURED = {"round": 2, "target": 1}  # how much of a round each value of `graphs` replays
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    output_dir: Path
+    strict: bool  # whether a combination that cannot work raises, or is stored as skipped
+    memory_share: float
+
 
 class Worker:
-    """With `strict`, a combination that cannot work raises; otherwise it is stored as skipped."""
+    """`jobs` hold the baselines of the jobs that it is to run. `name` sets its saved progress apart."""
 
-    def __init__(self, output_dir: Path, strict: bool, loader: Loader) -> None:
-        self._output_dir, self._strict, self._loader = output_dir, strict, loader
-        self._baselines: dict[str, list[list[Completion]]] = {}  # of the baseline cells that ran here
+    def __init__(
+        self, settings: WorkerSettings, jobs: Sequence[Job], loader: Loader, name: str = "sweep"
+    ) -> None:
+        self._settings, self._jobs, self._loader = settings, {job.name: job for job in jobs}, loader
+        self._saved = SavedProgress(settings.output_dir / PROGRESS / name)
+        self._waiting: dict[str, Job] = {}
+        self._alone: set[str] = set()  # the cells that ran out of memory beside others
+        self._baselines: dict[str, Measurement] = {}  # that ran here
 
-    def run(self, job: Job, report: Callable[[float], None] = lambda share: None) -> store.CellFacts:
-        try:
-            record = self._record(job, report)
-        except IncompatibleError as error:
-            if self._strict:
-                raise
-            record = records.unmeasured(job, "skipped", str(error))
-        except UserError:
-            raise
-        except Exception as error:  # One cell's crash, perhaps in a user's drafter, must not cost the rest.
-            if is_out_of_memory(error):
-                reason = OUT_OF_MEMORY
+    def run(self, pending: Sequence[Job], progress: Progress | None = None) -> None:
+        progress = progress or Progress()
+        self._waiting = {job.name: job for job in in_order(pending)}
+        while self._waiting:
+            for record in self._run_group(progress):
+                store.write_cell(self._settings.output_dir, record)
+                del self._waiting[record.facts.cell]
+                progress.stored(record.facts)
+        self._saved.clear()
+
+    def _run_group(self, progress: Progress) -> Iterator[store.CellRecord]:
+        group, candidates = Group(self._loader, self._settings.memory_share), self._candidates()
+        self._loader.keep_only(candidates[0])
+        cells: list[Job] = []
+        for job in candidates:
+            baseline = [self._jobs[job.baseline]] if self._is_paired(job) else []
+            new = [each for each in (*baseline, job) if each.name not in group.members]
+            if cells and new and not job.obstacle and not group.has_room(new):
+                break
+            try:
+                for each in [job] if job.obstacle else new:
+                    progress.doing(f"Loading and warming up {each.name}")
+                    group.add(each)
+                cells.append(job)
+            except Exception as error:
+                if cells and is_out_of_memory(error):
+                    break
+                yield self._unmeasured(job, error)
+        wanted = {name for job in cells for name in (job.name, job.baseline)}
+        members = group.members = {name: m for name, m in group.members.items() if name in wanted}
+        group.run(self._saved, progress.timing(sum(name in self._waiting for name in members)))
+
+        results: dict[str, Measurement | Exception] = {}
+        for name, member in members.items():
+            progress.doing(f"Checking {name}")
+            results[name] = member.error or self._finish(member)
+        for name, result in results.items():
+            job = self._jobs[name]
+            if job.cell.is_baseline and isinstance(result, Measurement):
+                self._baselines[name] = result
+            baseline = results.get(job.baseline) or self._baselines[job.baseline]
+            error = next((each for each in (result, baseline) if isinstance(each, Exception)), None)
+            if name not in self._waiting:
+                continue
+            if error and is_out_of_memory(error) and len(cells) > 1:
+                self._alone.add(name)
             else:
-                log.exception("%s failed", job.name)
-                reason = f"{type(error).__name__}: {error}"
-            record = records.unmeasured(job, "failed", reason)
-        store.write_cell(self._output_dir, record)
-        return record.facts
+                yield self._record(members[name], result, baseline, paired=job.baseline in results)
 
-    def _record(self, job: Job, report: Callable[[float], None]) -> store.CellRecord:
-        cell = job.cell
-        parts = self._loader.prepare(job)
-        # Without a baseline from this very process, neither its tokens nor its times can be relied on.
-        paired = not cell.is_baseline and (cell.interleave or job.baseline not in self._baselines)
-        result = measure(parts, paired, report)
-        if cell.is_baseline:
-            self._baselines[job.name] = result.completions
-        return records.measured(parts, result, self._judge(parts, result))
+    def _candidates(self) -> list[Job]:
+        """The next job, and those that may take turns with it. A baseline comes with its cells."""
+        needed = {job.baseline for job in self._waiting.values() if job.cell.interleave}
+        first, *others = (job for job in self._waiting.values() if job.name not in needed)
 
-    def _judge(self, parts: Parts, result: Measurement) -> Judgement:
-        job, target, sampling, first = parts.job, parts.target, parts.sampling, result.completions[0]
-        if result.rule == "typical":
-            return judge_lossy(target, first)
-        if not sampling.greedy:
-            return judge_sampled(target, sampling, first, job.alpha)
-        baselines = [first] * job.cell.repeats if job.cell.is_baseline else result.baselines
-        return judge_greedy(target, result.completions, baselines or self._baselines[job.baseline])
+        def joins(job: Job) -> bool:
+            return (job.cell.interleave or job.cell.is_baseline) and job.name not in self._alone
+
+        others = [job for job in others if joins(first) and joins(job) and group_key(job) == group_key(first)]
+        companions = self._saved.companions(first.fingerprint)
+        return [first, *(job for job in others if not companions or job.fingerprint in companions)]
+
+    def _is_paired(self, job: Job) -> bool:
+        """Without a baseline from this very process, neither its tokens nor its times can be relied on."""
+        return not job.cell.is_baseline and (job.cell.interleave or job.baseline not in self._baselines)
+
+    def _finish(self, member: Member) -> Measurement | Exception:
+        runner, completions = member.runner, member.completions
+        del member.runner  # Its memory goes before the next one's checks.
+        try:
+            fault = runner.witness(completions[0]) if member.job.cell.is_baseline else None
+            facts = {"peak_memory_bytes": member.meter.peak} | runner.facts()
+            return Measurement(completions, facts, runner.notes, fault)
+        except Exception as error:
+            return error
+
+    def _record(
+        self, member: Member, result: Measurement | Exception, baseline: Measurement | Exception, paired: bool
+    ) -> store.CellRecord:
+        job = member.job
+        try:
+            if isinstance(baseline, Exception):
+                return self._unmeasured(
+                    job, baseline, "" if job.cell.is_baseline else "Its baseline failed. "
+                )
+            if isinstance(result, Exception):
+                raise result
+            own, theirs = (each.facts.get("graphs") for each in (result, baseline))
+            if CAPTURED.get(theirs, 0) < CAPTURED.get(own, 0):
+                reason = (
+                    f"Its baseline took a slower route (graphs={theirs}, against graphs={own}), which would "
+                    f"inflate the speed-up. Set cuda_graphs=false to compare both eagerly. "
+                )
+                return records.unmeasured(job, "failed", reason + " ".join(baseline.notes))
+            if theirs == "failed":
+                result.notes += [
+                    f"Its baseline: {note}" for note in baseline.notes if note not in result.notes
+                ]
+            pairs = baseline.completions if paired and result is not baseline else []
+            return records.measured(member.parts, result, _judge(member, result, baseline), pairs)
+        except Exception as error:
+            return self._unmeasured(job, error)
+
+    def _unmeasured(self, job: Job, error: Exception, lead: str = "") -> store.CellRecord:
+        """One cell's crash, perhaps in a user's drafter, must not cost the rest."""
+        if isinstance(error, IncompatibleError) and not self._settings.strict:
+            return records.unmeasured(job, "skipped", str(error))
+        if isinstance(error, UserError):
+            raise error
+        if is_out_of_memory(error):
+            return records.unmeasured(job, "failed", lead + OUT_OF_MEMORY)
+        log.error("%s failed", job.name, exc_info=error)
+        return records.unmeasured(job, "failed", f"{lead}{type(error).__name__}: {error}")
 
 
-def run_remotely(job: Job, output_dir: Path, strict: bool, config_dir: Path | None) -> None:
+def _judge(member: Member, result: Measurement, baseline: Measurement) -> Judgement:
+    target, sampling, first = member.parts.target, member.parts.sampling, result.completions[0]
+    if result.facts["verify"] == "typical":
+        judgement = judge_lossy(target, first)
+    elif not sampling.greedy:
+        judgement = judge_sampled(target, sampling, first, member.job.alpha)
+    else:
+        expected = [first] * len(result.completions) if result is baseline else baseline.completions
+        judgement = judge_greedy(target, result.completions, expected)
+    return replace(judgement, lossless="fault", reason=baseline.fault) if baseline.fault else judgement
+
+
+def run_remotely(settings: WorkerSettings, job: Job, baseline: Job, config_dir: Path | None) -> None:
     """One job on a launcher's machine, which may not be like the others."""
     if config_dir:
         import_from(config_dir)
     hardware = provenance.hardware()
-    store.update_manifest(output_dir, {"hardware": hardware, "hardware_by_cell": {job.name: hardware}})
-    Worker(output_dir, strict, Loader()).run(job)
+    store.update_manifest(
+        settings.output_dir, {"hardware": hardware, "hardware_by_cell": {job.name: hardware}}
+    )
+    Worker(settings, [baseline, job], Loader(), job.name).run([job])

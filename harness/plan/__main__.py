@@ -14,7 +14,7 @@ def main(argv: Sequence[str]) -> int:
     if composer.answer_flags():
         return 0
     command = read_command(composer)
-    from harness.experiment.runner import succeeded
+    from harness.experiment.sweep import succeeded
     from harness.plan.run import run_plan
 
     return 0 if succeeded(run_plan(composer, command)) else 1

@@ -23,8 +23,8 @@ from harness.experiment.jobs import Job, drafter_key, make_jobs
 from harness.experiment.loader import Loader, Parts
 from harness.experiment.memory import is_out_of_memory
 from harness.experiment.names import name_drafters
-from harness.experiment.progress import cell_progress, quiet_loading, say
-from harness.experiment.runner import run_jobs
+from harness.experiment.progress import progress_bar, quiet_loading, say
+from harness.experiment.sweep import run_jobs
 from harness.plan import choice
 from harness.plan.config import Command
 from harness.plan.costs import Costs, read_costs
@@ -120,16 +120,17 @@ def _recording(
 def _record_and_time(
     console: Console, recorder: Recorder, parts: Parts, name: str, named: Sequence[FixedShape]
 ) -> Recording:
-    if parts.drafter is None or not can_replay(parts.drafter):
+    drafter = parts.new_drafter()
+    if drafter is None or not can_replay(drafter):
         recorder.left_to_measure.append(name)
         raise IncompatibleError("It is not replayable, so it is measured with the tree that you gave.")
     began = time.monotonic()
-    with cell_progress(console, f"Recording {name}") as report:
-        recording = recorder.record(name, parts, parts.drafter, report)
+    with progress_bar(console, f"Recording {name}") as report:
+        recording = recorder.record(name, parts, drafter, report)
     recorded = time.monotonic()
     say(console, f"{name}: recorded, {recorded - began:.1f} s")
     if not recorder.command.options.costs:
-        recorder.time(recording, parts, parts.drafter, named)
+        recorder.time(recording, parts, drafter, named)
         say(console, f"{name}: costs measured, {time.monotonic() - recorded:.1f} s")
     if any(shape.depth > recorder.command.depth for shape in named):
         recorder.notes.append(f"Your tree for {name} has no prediction. Set draft_length to its depth.")

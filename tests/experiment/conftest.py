@@ -7,11 +7,12 @@ import pytest
 import harness
 from harness.config.composer import Composer, quote
 from harness.config.sweep import expand
-from harness.experiment import loader, runner
+from harness.experiment import memory, sweep
 from harness.experiment.jobs import make_jobs
+from harness.runners import engine
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "conformance"
-LOAD_ONCE = functools.cache(loader.load_model)
+LOAD_ONCE = functools.cache(engine.load_model)
 COMPOSED = {}
 
 
@@ -51,8 +52,8 @@ def quick_loading(monkeypatch):
         return compose(self, overrides)
 
     monkeypatch.setattr(Composer, "compose", shared)
-    monkeypatch.setattr(loader, "load_model", LOAD_ONCE)
-    monkeypatch.setattr(loader, "release_memory", lambda: None)
+    monkeypatch.setattr(engine, "load_model", LOAD_ONCE)
+    monkeypatch.setattr(memory, "release_memory", lambda: None)
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def out(tmp_path):
 @pytest.fixture
 def argv(tiny, out, monkeypatch):
     """A command's arguments. Its results are loaded but not drawn, which takes longer than measuring them."""
-    monkeypatch.setattr(runner, "publish", harness.load)
+    monkeypatch.setattr(sweep, "publish", lambda folder, **_: harness.load(folder))
     return lambda line, *more: [*tiny, f"output_dir={quote(str(out))}", *line.split(), *more]
 
 

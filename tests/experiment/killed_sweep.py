@@ -15,10 +15,11 @@ import harness
 from harness.__main__ import main
 from harness.analysis import store
 from harness.config.composer import quote
-from harness.experiment import loader, runner
+from harness.experiment import memory, saved, sweep
+from harness.runners import engine
 
 KILLS = 10
-LATEST = 40  # file operations: enough to resume and then store a cell or two
+LATEST = 120  # file operations: enough to resume and then store a cell or two
 
 
 def run_until_killed(command, folder, moment):
@@ -44,8 +45,8 @@ def run_until_killed(command, folder, moment):
 
 if __name__ == "__main__":
     root, *arguments = sys.argv[1:]
-    runner.publish, loader.release_memory = harness.load, lambda: None
-    loader.load_model = functools.cache(loader.load_model)
+    sweep.publish, memory.release_memory = lambda folder, **_: harness.load(folder), lambda: None
+    engine.load_model, saved.SAVE_EVERY_S = functools.cache(engine.load_model), 0
     unbroken, killed = (
         [*arguments, f"output_dir={quote(f'{root}/{name}')}"] for name in ("unbroken", "killed")
     )

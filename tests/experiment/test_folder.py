@@ -22,7 +22,9 @@ def ran(monkeypatch):
     """The names of the cells that were measured."""
     names, run = [], Worker.run
     monkeypatch.setattr(
-        Worker, "run", lambda self, job, *rest: names.append(job.name) or run(self, job, *rest)
+        Worker,
+        "run",
+        lambda self, jobs, *rest: names.extend(job.name for job in jobs) or run(self, jobs, *rest),
     )
     return names
 
@@ -123,3 +125,29 @@ def test_a_sweep_killed_ten_times_ends_like_an_unbroken_one(tiny, tmp_path):
     ):
         ours, theirs = (getattr(results, table)[["cell", *columns]] for results in (resumed, unbroken))
         pd.testing.assert_frame_equal(ours, theirs)
+
+
+def test_a_damaged_cell_runs_again_and_a_copied_one_is_no_row(run, ran, out):
+    run("draft_length=2,3")
+    file = out / "cells/ngram-chain-k2/rounds.parquet"
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    shutil.copytree(out / "cells/ngram-chain-k3", out / "cells/ngram-chain-k3-copy")
+    ran.clear()
+    assert len(run("draft_length=2,3").summary) == 3 and ran == ["ngram-chain-k2"]
+    assert {path.name for path in out.glob("damaged/*/*")} == {"ngram-chain-k2", "ngram-chain-k3-copy"}
+
+
+def test_an_edit_of_what_a_plug_in_imports_is_measured(run, ran, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "mine/strategy").mkdir(parents=True)
+    (tmp_path / "mine/strategy/tuned.yaml").write_text("_target_: tuned_drafter.build\n")
+    (tmp_path / "mine/tuned_drafter.py").write_text(
+        "import tuned_settings\nfrom strategies.ngram import NGram\n\n"
+        "def build(target):\n    return NGram(target, max_match=tuned_settings.LONGEST)\n"
+    )
+    for longest in (3, 3, 10):
+        (tmp_path / "mine/tuned_settings.py").write_text(f"LONGEST = {longest}\n")
+        run("strategy=tuned", "--config-dir", str(tmp_path / "mine"))
+    assert ran == ["baseline", "tuned-chain-k4", "tuned-chain-k4"]

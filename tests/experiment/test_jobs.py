@@ -10,14 +10,14 @@ def names(jobs):
 def test_names_show_the_tree_and_whatever_else_is_swept(plan):
     jobs = plan("-m strategy=ngram tree=chain,dynamic tree.nodes=15 batch_size=1,16")
     assert names(jobs) == [
-        *("baseline-b1", "baseline-b16", "ngram-chain-k4-b1", "ngram-chain-k4-b16"),
+        *("baseline-b1", "ngram-chain-k4-b1", "baseline-b16", "ngram-chain-k4-b16"),
         *("ngram-dynamic-k4-n15-w4-b1", "ngram-dynamic-k4-n15-w4-b16"),
     ]
-    assert [job.baseline for job in jobs] == ["baseline-b1", "baseline-b16"] * 3
+    assert [job.baseline for job in jobs] == [f"baseline-b{size}" for size in (1, 1, 16, 16, 1, 16)]
 
 
 def test_a_name_depends_on_neither_the_drafters_path_nor_the_other_strategies(plan, fixtures):
-    alone = plan(f"strategy=eagle3 strategy.path={fixtures}/eagle3-specforge")[0]
+    alone = plan(f"strategy=eagle3 strategy.path={fixtures}/eagle3-specforge")[1]
     among = plan("-m strategy=draft,eagle3 strategy.quantize=int8,int4")
     assert names(among) == ["baseline", "draft-chain-k4-int8", "draft-chain-k4-int4", alone.name]
     assert among[-1].fingerprint != alone.fingerprint
@@ -37,10 +37,10 @@ def test_an_unset_draft_length_is_the_trees_own(plan):
 
 
 def test_a_models_template_counts_in_the_prompts_hash_and_in_resuming(plan, tmp_path):
-    template, jobs = tmp_path / "chat.jinja", [plan("")[0]]
+    template, jobs = tmp_path / "chat.jinja", [plan("")[1]]
     for text in ("{{ messages[0].content }}", "Q: {{ messages[0].content }}"):
         template.write_text(text)
-        jobs.append(plan(f"model.chat_template={template}")[0])
+        jobs.append(plan(f"model.chat_template={template}")[1])
     assert len({job.workload.digest for job in jobs}) == len({job.fingerprint for job in jobs}) == 3
 
 

@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from harness.engine import Request
+from harness.engine import Engine, Request
 from harness.errors import IncompatibleError
 from harness.experiment.loader import Loader
 from harness.experiment.prompts import Prompts
@@ -19,7 +19,7 @@ def test_a_second_turn_continues_from_the_models_answer_and_equals_a_cold_run(ru
     parts = Loader().prepare(plan(" ".join(["strategy=baseline", *dataset]))[0])
     prompter = Prompter(parts.target.tokenizer, parts.job.cell.dataset)
     ids = prompter.encode(parts.prompts.conversations["0"], [first.output_ids])
-    (cold,) = parts.engine().generate([Request("0", ids, 12, turn=1)])
+    (cold,) = Engine(parts.target).generate([Request("0", ids, 12, turn=1)])
     assert (second.prompt_tokens, second.output_ids) == (len(ids), cold.output_ids)
 
 

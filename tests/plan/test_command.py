@@ -11,7 +11,7 @@ import harness
 from harness.analysis import plan_text
 from harness.analysis.plan import Plan
 from harness.config.composer import quote
-from harness.experiment import runner
+from harness.experiment import sweep
 from harness.export import __main__ as export
 from harness.plan import measure_costs, recorder
 from harness.plan.__main__ import main
@@ -46,7 +46,7 @@ def plan(out, line):
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr(runner, "publish", harness.load)
+    monkeypatch.setattr(sweep, "publish", lambda folder, **_: harness.load(folder))
     monkeypatch.setattr(measure_costs, "MOST", 3)
 
 

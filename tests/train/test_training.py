@@ -78,7 +78,7 @@ def test_decoding_accepts_at_the_first_position_what_training_reported(overfitte
 
 def test_acceptance_is_shown_within_and_beyond_the_training_length(overfitted, tmp_path, monkeypatch):
     name, folder, report = overfitted
-    monkeypatch.setattr("harness.experiment.runner.publish", harness.load)
+    monkeypatch.setattr("harness.experiment.sweep.publish", harness.load)
     (tmp_path / "prompts.txt").write_text(f"{QUESTIONS[0]}\n{' '.join(QUESTIONS * 2)}")
     results = harness.run(
         f"model.path={TARGET} strategy={name} strategy.path={folder / 'drafter'} max_new_tokens=24 "

@@ -8,10 +8,11 @@ import yaml
 
 import harness
 from harness.__main__ import main
+from harness.analysis import store
 from harness.config.composer import quote
 from harness.engine import Engine
 from harness.errors import IncompatibleError
-from harness.experiment import loader
+from harness.runners import engine
 
 BLOCK_DRAFTER = """
 from harness.engine import Draft, Drafter
@@ -31,13 +32,11 @@ def by_cell(results):
     return results.summary.set_index("cell")
 
 
-def test_a_sweep_loads_everything_once_and_gives_the_reference_tokens(run, fixtures, monkeypatch):
-    loads = []
-    for name in ("_load_target", "_load_drafter"):
-        load = getattr(loader, name)
-        monkeypatch.setattr(loader, name, lambda *args, load=load: loads.append(load(*args)) or loads[-1])
+def test_a_sweep_loads_its_target_once_and_gives_the_reference_tokens(run, fixtures, monkeypatch):
+    loads, load = [], engine.load_model
+    monkeypatch.setattr(engine, "load_model", lambda *args: loads.append(args) or load(*args))
     results = run("draft_length=2,3 strategy=draft,ngram,medusa,eagle3")
-    assert [type(each).__name__ for each in loads] == ["Model", "DraftModel", "NGram", "Medusa", "Eagle3"]
+    assert len(loads) == 1
 
     summary = by_cell(results)
     assert len(summary) == 9
@@ -64,7 +63,7 @@ def test_the_manifest_and_configs_say_what_ran_and_hold_no_path_that_was_not_typ
         "model.drafters.eagle3=null",
     )
     manifest = json.loads((out / "manifest.json").read_text())
-    assert manifest["format_version"] == 1 and "commit" in manifest
+    assert manifest["format_version"] == store.FORMAT_VERSION and "commit" in manifest
     assert manifest["packages"]["torch"] == torch.__version__
     assert manifest["hardware"]["threads"] == torch.get_num_threads()
     assert {path: revision[:7] for path, revision in manifest["models"].items()} == dict.fromkeys(

@@ -1,0 +1,90 @@
+"""The conversations that all cells of a running group have finished, kept so that a kill loses little.
+
+A file holds the same conversations for every cell, so none is paired with a baseline from another time.
+"""
+
+import gzip
+import time
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from harness.analysis import store
+from harness.engine import Completion, Request
+from harness.experiment.prompts import Prompts
+
+SAVE_EVERY_S = 30.0
+
+Key = tuple[int, str]  # a repeat and a prompt's id
+Conversations = dict[Key, list[Completion]]
+Content = dict[str, list[tuple[Key, list[Completion]]]]  # by the cells' fingerprints
+_CONTENT = TypeAdapter(Content)
+
+
+class SavedProgress:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._used: set[Path] = set()
+        self._keys: set[Key] = set()
+        self._last = time.monotonic()
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last >= SAVE_EVERY_S
+
+    def companions(self, fingerprint: str) -> Collection[str]:
+        """The cells that this one last ran with."""
+        return next((set(content) for _, content in self._files() if fingerprint in content), ())
+
+    def restore(self, prompts: Mapping[str, Prompts], cells: Mapping[str, Conversations]) -> None:
+        """Add to `cells` what was saved for all of them together."""
+        self._keys, self._last = set(), time.monotonic()
+        first = {name: {r.prompt_id: r for r in each.first_turns} for name, each in prompts.items()}
+        for path, content in self._files():
+            if cells.keys() <= content.keys():
+                self._used.add(path)
+                for name, ended in cells.items():
+                    for key, turns in content[name]:
+                        ended[key] = _with_prompts(turns, first[name][key[1]], prompts[name])
+                        self._keys.add(key)
+
+    def save(self, cells: Mapping[str, Conversations]) -> None:
+        self._last = time.monotonic()
+        if cells and (new := set.intersection(*map(set, cells.values())) - self._keys):
+            content = {
+                name: [(key, [_without_prompt(turn) for turn in ended[key]]) for key in new]
+                for name, ended in cells.items()
+            }
+            path = self._folder / f"{time.time_ns()}.json.gz"
+            with store.replacing(path) as staging:
+                staging.write_bytes(gzip.compress(_CONTENT.dump_json(content)))
+            self._keys |= new
+            self._used.add(path)
+
+    def clear(self) -> None:
+        """Remove what this run saved or took up. The rest belongs to other commands."""
+        for path in self._used:
+            path.unlink(missing_ok=True)
+
+    def _files(self) -> Iterator[tuple[Path, Content]]:
+        """The newest first. The conversations of a damaged one run again."""
+        for path in sorted(self._folder.glob("[0-9]*.json.gz"), reverse=True):
+            with suppress(OSError, EOFError, ValueError, zlib.error):
+                yield path, _CONTENT.validate_json(gzip.decompress(path.read_bytes()))
+
+
+def _without_prompt(turn: Completion) -> Completion:
+    """Prompts would be most of the file, and `keep_text=false` promises that none is stored."""
+    return replace(turn, request=replace(turn.request, prompt_ids=[]))
+
+
+def _with_prompts(turns: list[Completion], request: Request | None, prompts: Prompts) -> list[Completion]:
+    follow_up = prompts.follow_up()
+    for turn in turns:
+        turn.request = request or turn.request
+        request = follow_up(turn)
+    return turns

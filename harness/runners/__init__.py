@@ -1,0 +1,50 @@
+"""The ways to run a cell. A sweep reaches one through its config's `_target_`; see docs/runners.md."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from harness.config import Cell
+from harness.engine import Completion, Request, Shape
+from harness.engine.scheduler import FollowUp
+from harness.experiment.loader import Parts
+
+__all__ = ["Runner", "StepResult"]
+
+
+class StepResult(NamedTuple):
+    emitted: int  # output tokens so far, over all requests
+    finished: Sequence[Completion]
+
+
+class Runner(ABC):
+    """Runs one cell. It is built as `Class(parts, **keys)` from its YAML file, and warms up then."""
+
+    remembers: bool = False
+    """Whether a request's result depends on the requests before it."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.notes: list[str] = []
+        """Fallbacks and caveats, for the cell to record."""
+
+    @classmethod  # noqa: B027
+    def check(cls, cell: Cell, shape: Shape | None) -> None:
+        """Raise IncompatibleError for a cell that it cannot run. Called before anything is loaded."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, cell: Cell) -> Any:
+        """The target that its cells share: a `Model`, or what prompts and verdicts can use as one."""
+
+    @abstractmethod
+    def steps(self, requests: Sequence[Request], follow_up: FollowUp) -> Iterator[StepResult]:
+        """One repeat. Other cells run between its steps, so its clocks must run only inside them."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """The fields of `CellFacts` that it has observed, `verify` among them. The rest stay null."""
+
+    def witness(self, completions: Sequence[Completion]) -> str | None:
+        """Why a baseline's output is not the model's own, if something outside the runner shows that."""
+        return None
