@@ -8,9 +8,9 @@ from pathlib import Path
 from harness.analysis import load
 from harness.errors import UserError
 from harness.export.choice import Chooser
+from harness.export.deployments import read_cells
 from harness.export.llama_cpp import LlamaCpp
 from harness.export.script import script
-from harness.export.setups import read_cells
 from harness.export.sglang import SGLang
 from harness.export.vllm import VLLM
 

@@ -5,8 +5,8 @@ from pathlib import PurePath
 from types import MappingProxyType
 
 from harness.export.checkpoints import ModelFiles
+from harness.export.deployments import Deployment
 from harness.export.server import Launch, Server
-from harness.export.setups import Setup
 
 OUTTYPES = {None: "auto", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 QUANTISED = {"int8": "Q8_0", "int4": "Q4_K_S"}
@@ -18,7 +18,7 @@ class LlamaCpp(Server):
     methods = MappingProxyType({"draft": "draft-simple", "ngram": "ngram-simple", "eagle3": "draft-eagle3"})
     quantises = True
 
-    def launch(self, cell: Setup) -> Launch:
+    def launch(self, cell: Deployment) -> Launch:
         launch, outtype = Launch([["llama-server"]]), OUTTYPES.get(cell.dtype, "auto")
         folder, file = _convert(launch, cell.target, _stem(cell.target), outtype)
         launch.add("--model", file)

@@ -6,24 +6,24 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from harness.errors import UserError
+from harness.export.deployments import Deployment
 from harness.export.server import Server
-from harness.export.setups import Setup
 
 WIDTH = 100
 EAGLE3_OVERRIDES = ("taps", "rope_theta", "norm_output")
 
 
-def script(server: Server, setups: Sequence[Setup]) -> str:
+def script(server: Server, setups: Sequence[Deployment]) -> str:
     header = (
-        f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups were "
-        f"measured on specsweep's engine, and {server.name}'s will differ."
+        f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups are those "
+        f"of specsweep's engine, unless a runner is named, and {server.name}'s will differ."
     )
     if len(setups) > 1:
         header += f" There is one command for each of {len(setups)} settings: start the one that you need."
     return "\n\n".join([_paragraph(header), *(_block(server, setup) for setup in setups)])
 
 
-def _block(server: Server, setup: Setup) -> str:
+def _block(server: Server, setup: Deployment) -> str:
     launch = server.launch(setup)
     notes = [*_headline(setup), *setup.notes, *launch.notes, *_left_behind(setup)]
     lines = [_paragraph(note) for note in notes]
@@ -33,12 +33,13 @@ def _block(server: Server, setup: Setup) -> str:
     return "\n".join([*lines, " \\\n    ".join(map(_quoted, launch.lines))])
 
 
-def _headline(setup: Setup) -> Iterator[str]:
+def _headline(setup: Deployment) -> Iterator[str]:
     facts, (speedup, low, high) = setup.facts, setup.speedup
     if setup.setting:
         yield f"[{setup.setting}]"
     where = f"at batch size {facts.batch_size}" + (f" on {facts.device}" if facts.device else "")
     where += f", in {facts.dtype}" if facts.dtype else ""
+    where += "" if facts.runner == "engine" else f", with runner={facts.runner}"
     if setup.is_plain:
         yield f"Plain decoding, {where}."
         return
@@ -56,7 +57,7 @@ def _headline(setup: Setup) -> Iterator[str]:
             yield "That is not clearly faster than plain decoding."
 
 
-def _left_behind(setup: Setup) -> Iterator[str]:
+def _left_behind(setup: Deployment) -> Iterator[str]:
     """What the cell ran with, and the command does not carry."""
     facts = setup.facts
     if facts.temperature > 0:

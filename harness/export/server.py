@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from harness.export.setups import Setup, TreeSize
+from harness.export.deployments import Deployment, TreeSize
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Launch:
     def add(self, *words: object) -> None:
         self.lines.append([str(word) for word in words])
 
-    def add_loading(self, cell: Setup) -> None:
+    def add_loading(self, cell: Deployment) -> None:
         """The flags that vLLM and SGLang spell alike."""
         if cell.target.revision:
             self.add("--revision", cell.target.revision)
@@ -33,7 +33,7 @@ class Server(ABC):
     trees = "drafts only chains"
     quantises = False
 
-    def obstacle(self, cell: Setup) -> str | None:
+    def obstacle(self, cell: Deployment) -> str | None:
         """Why it cannot run this cell's drafter under any tree."""
         if cell.is_plain:
             return None
@@ -60,5 +60,5 @@ class Server(ABC):
         return TreeSize.chain(tree.depth)
 
     @abstractmethod
-    def launch(self, cell: Setup) -> Launch:
+    def launch(self, cell: Deployment) -> Launch:
         """Serve the cell's target, with its drafter and its tree."""

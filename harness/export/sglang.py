@@ -3,8 +3,8 @@
 from dataclasses import replace
 from types import MappingProxyType
 
+from harness.export.deployments import Deployment, TreeSize
 from harness.export.server import Launch, Server
-from harness.export.setups import Setup, TreeSize
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -22,7 +22,7 @@ class SGLang(Server):
         candidates = tree.width + (tree.depth - 1) * tree.width**2
         return replace(tree, kind="dynamic", nodes=min(tree.nodes, candidates))
 
-    def launch(self, cell: Setup) -> Launch:
+    def launch(self, cell: Deployment) -> Launch:
         launch, tree = Launch([["python", "-m", "sglang.launch_server"]]), cell.tree
         launch.add("--model-path", cell.target.argument)
         launch.add_loading(cell)
@@ -49,7 +49,7 @@ class SGLang(Server):
         return launch
 
 
-def _eagle3_notes(cell: Setup) -> list[str]:
+def _eagle3_notes(cell: Deployment) -> list[str]:
     config, notes = cell.drafter.config, []
     if ARCHITECTURE not in (config.get("architectures") or ()):
         notes.append(

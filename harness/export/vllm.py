@@ -4,8 +4,8 @@ import json
 from types import MappingProxyType
 from typing import Any
 
+from harness.export.deployments import Deployment
 from harness.export.server import Launch, Server
-from harness.export.setups import Setup
 
 MEDUSA_LAYOUT = "vLLM reads Medusa heads only in its own layout, with model_type medusa"
 
@@ -17,7 +17,7 @@ class VLLM(Server):
         {"draft": "draft_model", "ngram": "ngram", "medusa": "medusa", "eagle3": "eagle3"}
     )
 
-    def obstacle(self, cell: Setup) -> str | None:
+    def obstacle(self, cell: Deployment) -> str | None:
         if found := super().obstacle(cell):
             return found
         if (
@@ -38,7 +38,7 @@ class VLLM(Server):
                 )
         return None
 
-    def launch(self, cell: Setup) -> Launch:
+    def launch(self, cell: Deployment) -> Launch:
         launch = Launch([["vllm", "serve", cell.target.argument]])
         launch.add_loading(cell)
         launch.add("--max-num-seqs", cell.facts.batch_size)

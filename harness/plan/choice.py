@@ -8,7 +8,6 @@ from harness.config import Cell, Component
 from harness.plan.config import Command
 from harness.plan.costs import Costs
 from harness.plan.predict import Predictor
-from harness.plan.ranks import among
 from harness.plan.recorder import Recording
 from harness.plan.replay import Replay
 from harness.plan.search import PathTree, search
@@ -29,7 +28,9 @@ def candidates(
 ) -> Iterator[Candidate]:
     strategy = recording.job.cell.strategy.name
     step = recording.name.lower() if recording.name.lower() in costs.steps else strategy.lower()
-    chosen, held_out = (among(recording.turns, half) for half in halves(recording))
+    chosen, held_out = (
+        [t for t in recording.turns if t.prompt_id in half] for half in map(set, halves(recording))
+    )
     predictors = [Predictor(turns, costs, step) for turns in (recording.turns, chosen, held_out) if turns]
     depth = recording.turns[0].ranks.shape[1]
     found = search(Replay(chosen), depth, command.options.max_nodes)

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from harness.config import Cell, structure
 from harness.config.composer import Composer, uses_launcher
-from harness.config.schema import CLOSED, Count, Text
+from harness.config.schema import CLOSED, ENGINE, Count, Text
 from harness.config.sweep import BASELINE, Sweep, expand
 from harness.errors import UserError
 
@@ -72,6 +72,11 @@ def read_command(composer: Composer) -> Command:
 def _check(sweep: Sweep) -> None:
     if uses_launcher(sweep.config):
         raise UserError("A plan measures the device that it runs on. Drop the launcher, and run it there.")
+    if others := [cell.runner.name for cell in sweep.cells if cell.runner.target != ENGINE.target]:
+        raise UserError(
+            f"A plan times the engine's own rounds, so it cannot use runner={others[0]}. Drop runner, or "
+            "sweep with python -m harness. For another server's times, give plan.costs."
+        )
     if all(cell.is_baseline for cell in sweep.cells):
         raise UserError("The baseline has no tree to plan. Choose another strategy, or none for all four.")
     drafted = [cell for cell in sweep.cells if not cell.is_baseline]
@@ -80,9 +85,9 @@ def _check(sweep: Sweep) -> None:
             "verify=typical changes the output, so no replay holds. Plan with verify=match or auto."
         )
     free: dict[str, Any] = {"strategy": BASELINE, "tree": None, "draft_length": None, "batch_size": 1}
-    first, *others = (replace(cell, **free) for cell in drafted)
+    first, *rest = (replace(cell, **free) for cell in drafted)
     keys = [field.name for field in dataclasses.fields(Cell) if field.compare]
-    if swept := [key for key in keys if any(getattr(cell, key) != getattr(first, key) for cell in others)]:
+    if swept := [key for key in keys if any(getattr(cell, key) != getattr(first, key) for cell in rest)]:
         raise UserError(
             f"A plan is for one target and workload, and this command sweeps {swept[0]}. Plan each value "
             "in its own output_dir; strategies, trees and batch_size may be swept."

@@ -1,7 +1,7 @@
 """Where a drafter ranked each true token, and the file that keeps it."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,11 +37,6 @@ class RankedTurn:
     output_ids: list[int]
     ranks: np.ndarray  # [S, D]: the rank of token s + d + 1, under the true tokens before it
     offered: np.ndarray  # [S, D]: how many tokens the drafter offered there
-
-
-def among(turns: Sequence[RankedTurn], prompt_ids: Collection[str]) -> list[RankedTurn]:
-    wanted = set(prompt_ids)
-    return [turn for turn in turns if turn.prompt_id in wanted]
 
 
 def contexts(turns: Sequence[RankedTurn]) -> np.ndarray:

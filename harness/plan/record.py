@@ -2,29 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.engine import Commit, Drafter, Frontier, Model, Ranking
+from harness.engine import Commit, Completion, Drafter, Frontier, Model, Ranking
 from harness.engine.tree import Level
 from harness.errors import UserError
 from harness.plan.ranks import UNRANKED, RankedTurn
 from spec_kernels import Layout
 
 PROMPT_CHUNK = 512
-
-
-@dataclass(frozen=True)
-class Transcript:
-    """One turn as plain decoding wrote it."""
-
-    prompt_id: str
-    turn: int
-    prompt_ids: Sequence[int]
-    output_ids: list[int]
 
 
 def can_replay(drafter: Drafter) -> bool:
@@ -36,31 +25,30 @@ def can_replay(drafter: Drafter) -> bool:
 def record(
     target: Model,
     drafter: Drafter,
-    transcripts: Sequence[Transcript],
+    completions: Sequence[Completion],
     depth: int,
     slots: int,
     report: Callable[[float], None] = lambda share: None,
 ) -> list[RankedTurn]:
-    """Rank `depth` tokens ahead of each position, for `slots` transcripts at a time."""
-    order = sorted(transcripts, key=lambda each: -len(each.output_ids))
-    longest = max(len(each.prompt_ids) + len(each.output_ids) for each in transcripts)
+    """Rank `depth` tokens ahead of each position, for `slots` completions at a time."""
+    order = sorted(completions, key=lambda each: -len(each.output_ids))
     found = {}
-    drafter.allocate(slots, longest + 2 * depth + 2)
+    drafter.allocate(slots, max(each.length for each in completions) + 2 * depth + 2)
     for first in range(0, len(order), slots):
         for turn in _record_batch(target, drafter, order[first : first + slots], depth):
             found[turn.prompt_id, turn.turn] = turn
         report(len(found) / len(order))
-    return [found[each.prompt_id, each.turn] for each in transcripts]
+    return [found[each.request.prompt_id, each.request.turn] for each in completions]
 
 
 def _record_batch(
-    target: Model, drafter: Drafter, batch: Sequence[Transcript], depth: int
+    target: Model, drafter: Drafter, batch: Sequence[Completion], depth: int
 ) -> list[RankedTurn]:
     """The longest output comes first, so the slots still at work are always the first ones."""
     steps = [len(each.output_ids) - 1 for each in batch]
     padded = [each.output_ids + [0] * (steps[0] + depth - len(each.output_ids)) for each in batch]
     outputs = torch.tensor(padded, device=target.device)
-    prompts = outputs.new_tensor([len(each.prompt_ids) for each in batch])
+    prompts = outputs.new_tensor([len(each.request.prompt_ids) for each in batch])
     features = [_observe_prompt(target, drafter, slot, each) for slot, each in enumerate(batch)]
     ranks, offered = torch.zeros(2, len(batch), steps[0], depth, dtype=torch.int32, device=target.device)
     for step in range(steps[0]):
@@ -78,9 +66,9 @@ def _record_batch(
     ]
 
 
-def _observe_prompt(target: Model, drafter: Drafter, slot: int, transcript: Transcript) -> Tensor:
+def _observe_prompt(target: Model, drafter: Drafter, slot: int, completion: Completion) -> Tensor:
     """Commit the prompt to the drafter, and return the target's features [S, F] along the output."""
-    ids, size = [*transcript.prompt_ids, *transcript.output_ids], len(transcript.prompt_ids)
+    ids, size = [*completion.request.prompt_ids, *completion.output_ids], len(completion.request.prompt_ids)
     if drafter.taps:
         chunks = target.passes(ids[:-1], len(ids) - 1, drafter.taps)
         features = torch.cat([chunk.features[0] for chunk in chunks])
@@ -131,15 +119,9 @@ def _place(ranking: Ranking, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(score[:, 0] > -math.inf, ahead, UNRANKED), (scores > -math.inf).sum(1)
 
 
-def _ranked(transcript: Transcript, ranks: np.ndarray, offered: np.ndarray) -> RankedTurn:
-    steps, depth = ranks.shape
+def _ranked(completion: Completion, ranks: np.ndarray, offered: np.ndarray) -> RankedTurn:
+    request, (steps, depth) = completion.request, ranks.shape
     ended = np.arange(steps)[:, None] + np.arange(depth) >= steps
-    lost = np.logical_or.accumulate(ended | (ranks == UNRANKED), axis=1)
-    return RankedTurn(
-        transcript.prompt_id,
-        transcript.turn,
-        len(transcript.prompt_ids),
-        transcript.output_ids,
-        np.where(lost, UNRANKED, ranks).astype(np.int32),
-        offered,
-    )
+    ranks[np.logical_or.accumulate(ended | (ranks == UNRANKED), axis=1)] = UNRANKED
+    size = len(request.prompt_ids)
+    return RankedTurn(request.prompt_id, request.turn, size, completion.output_ids, ranks, offered)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness.engine import Drafter, Engine, Shape
+from harness.engine import Completion, Drafter, Engine, Shape
 from harness.engine.shapes import sparse
 from harness.engine.verifier import choose_rule
 from harness.errors import IncompatibleError
@@ -19,7 +19,7 @@ from harness.plan.config import Command
 from harness.plan.costs import Cost, Costs, read_costs, write_costs
 from harness.plan.measure_costs import Reach, measure, on_scale_of
 from harness.plan.ranks import RankedTurn, contexts, read_ranks, write_ranks
-from harness.plan.record import Transcript, record
+from harness.plan.record import record
 from harness.plan.replay import Replay
 from harness.plan.round_timer import Point, RoundTimer, Setting, Subject
 from harness.plan.search import search
@@ -46,7 +46,7 @@ class Recorder:
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     left_to_measure: list[str] = field(default_factory=list)
-    _transcripts: list[Transcript] = field(default_factory=list)
+    _completions: list[Completion] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.costs_file.exists():
@@ -59,8 +59,8 @@ class Recorder:
         slots = max(job.cell.batch_size, min(MOST_SLOTS, MOST_CACHED // parts.prompts.max_length))
         slots = min(slots, len(parts.prompts.first_turns))
         if not path.exists():
-            self._transcripts = self._transcripts or _decode(parts, slots)
-            write_ranks(path, record(parts.target, drafter, self._transcripts, depth, slots, report))
+            self._completions = self._completions or _decode(parts, slots)
+            write_ranks(path, record(parts.target, drafter, self._completions, depth, slots, report))
         self.files.append(path)
         graphed = parts.target.device.type == "cuda" and job.cell.cuda_graphs
         trimmed = not (drafter.capturable or graphed or rule == "rejection" or self.command.options.costs)
@@ -126,11 +126,8 @@ def _measure_what_fits(
     return [], []
 
 
-def _decode(parts: Parts, slots: int) -> list[Transcript]:
+def _decode(parts: Parts, slots: int) -> list[Completion]:
     """Plain decoding of every turn, in the dataset's order."""
     prompts = parts.prompts
     engine = Engine(parts.target, None, None, parts.sampling, "auto", slots, prompts.max_length, graphs=False)
-    return [
-        Transcript(each.request.prompt_id, each.request.turn, each.request.prompt_ids, each.output_ids)
-        for each in prompts.in_order(engine.generate(prompts.first_turns, prompts.follow_up()))
-    ]
+    return prompts.in_order(engine.generate(prompts.first_turns, prompts.follow_up()))

@@ -1,13 +1,9 @@
 """A whole plan: record, time, search, then confirm the best few as an ordinary sweep."""
 
-import hashlib
-import json
 import logging
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from rich.console import Console
 
@@ -19,8 +15,9 @@ from harness.config.sweep import baseline_of
 from harness.engine.shapes import DEFAULT_WIDTH, FixedShape
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import folder
+from harness.experiment.inputs import digest
 from harness.experiment.jobs import Job, drafter_key, make_jobs
-from harness.experiment.loader import Loader, Parts
+from harness.experiment.loader import Loader
 from harness.experiment.memory import is_out_of_memory
 from harness.experiment.names import name_drafters
 from harness.experiment.progress import progress_bar, quiet_loading, say
@@ -43,7 +40,13 @@ def run_plan(composer: Composer, command: Command) -> Results:
     leads = _leads(command, asked)
     with folder.claim(sweep.output_dir):
         store.update_manifest(sweep.output_dir, {})
-        recorder = Recorder(command, _costs_file(command, [*leads.values(), *asked]))
+        # Named for all that its times depend on, so that a resumed plan takes them up and no other does.
+        key = digest(
+            [job.fingerprint for job in (*leads.values(), *asked)],
+            command.batch_sizes,
+            command.options.max_nodes,
+        )
+        recorder = Recorder(command, (sweep.output_dir / PLAN_FILE).with_name(f"costs-{key}.csv"))
         recordings = [
             recording
             for name, job in leads.items()
@@ -90,19 +93,25 @@ def _named(command: Command, asked: Sequence[Job], lead: Job) -> list[FixedShape
     return [job.shape for job in own if isinstance(job.shape, FixedShape)]
 
 
-def _costs_file(command: Command, jobs: Sequence[Job]) -> Path:
-    """Named for all that its times depend on, so that a resumed plan takes them up and no other does."""
-    inputs = [[job.fingerprint for job in jobs], command.batch_sizes, command.options.max_nodes]
-    digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
-    return (command.sweep.output_dir / PLAN_FILE).with_name(f"costs-{digest}.csv")
-
-
 def _recording(
     console: Console, recorder: Recorder, loader: Loader, name: str, job: Job, named: Sequence[FixedShape]
 ) -> Recording | None:
     """None for a drafter that can only be measured, or cannot run at all."""
     try:
-        return _record_and_time(console, recorder, loader.prepare(job), name, named)
+        parts = loader.prepare(job)
+        drafter = parts.new_drafter()
+        if drafter is None or not can_replay(drafter):
+            recorder.left_to_measure.append(name)
+            raise IncompatibleError("It is not replayable, so it is measured with the tree that you gave.")
+        say(console, f"Recording {name}", "dim")
+        with progress_bar(console, name) as report:
+            recording = recorder.record(name, parts, drafter, report)
+        if not recorder.command.options.costs:
+            say(console, f"Timing the rounds of {name}", "dim")
+            recorder.time(recording, parts, drafter, named)
+        if any(shape.depth > recorder.command.depth for shape in named):
+            recorder.notes.append(f"Your tree for {name} has no prediction. Set draft_length to its depth.")
+        return recording
     except IncompatibleError as error:
         reason = str(error)
     except UserError:
@@ -115,26 +124,6 @@ def _recording(
     recorder.notes.append(f"{name} is not planned. {reason}")
     say(console, f"Warning: {recorder.notes[-1]}", "yellow")
     return None
-
-
-def _record_and_time(
-    console: Console, recorder: Recorder, parts: Parts, name: str, named: Sequence[FixedShape]
-) -> Recording:
-    drafter = parts.new_drafter()
-    if drafter is None or not can_replay(drafter):
-        recorder.left_to_measure.append(name)
-        raise IncompatibleError("It is not replayable, so it is measured with the tree that you gave.")
-    began = time.monotonic()
-    with progress_bar(console, f"Recording {name}") as report:
-        recording = recorder.record(name, parts, drafter, report)
-    recorded = time.monotonic()
-    say(console, f"{name}: recorded, {recorded - began:.1f} s")
-    if not recorder.command.options.costs:
-        recorder.time(recording, parts, drafter, named)
-        say(console, f"{name}: costs measured, {time.monotonic() - recorded:.1f} s")
-    if any(shape.depth > recorder.command.depth for shape in named):
-        recorder.notes.append(f"Your tree for {name} has no prediction. Set draft_length to its depth.")
-    return recording
 
 
 def _cells(

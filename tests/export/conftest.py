@@ -1,11 +1,12 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
-from harness.analysis import load
+from harness.analysis import load, store
 from harness.export.__main__ import main
 from tests.analysis import synthetic
 
@@ -27,8 +28,9 @@ class Run:
 
         baseline = "baseline" if batch_size == 1 else f"baseline-b{batch_size}"
         facts = {"model": "org/target", "batch_size": batch_size, "baseline": baseline} | facts
-        if not (self.folder / "cells" / baseline).exists():
-            synthetic.store(self.folder, baseline, turns(1.0), **{key: facts[key] for key in list(facts)[:3]})
+        shared = {key: facts[key] for key in ("model", "batch_size", "baseline", "runner") if key in facts}
+        if not (self.folder / "cells" / facts["baseline"]).exists():
+            synthetic.store(self.folder, facts["baseline"], turns(1.0), **shared)
         if not cell.startswith("ngram"):
             facts.setdefault("drafter", "org/drafter")
         if facts.get("status", "ok") == "ok":
@@ -36,7 +38,8 @@ class Run:
         else:
             synthetic.store(self.folder, cell, **facts)
         if config:
-            (self.folder / "cells" / cell / "config.yaml").write_text(json.dumps({"model": config}))
+            record = replace(store.read_cell(self.folder, cell), config=json.dumps({"model": config}))
+            store.write_cell(self.folder, record)
         return self
 
     def chain(self, cell, speedup, depth, **facts):

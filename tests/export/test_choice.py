@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 import harness
 from harness.analysis.plan import PlannedDrafter
 from harness.export import __main__ as command
+from tests.analysis import synthetic
 
 
 def speculation(words):
@@ -153,3 +155,24 @@ def test_mistakes(run, refusal):
     assert "No drafter." in refusal("vllm", "--cell", "eagle3")
     (run.folder / "cells/eagle3/config.yaml").write_text("[")
     assert "Restore the file" in refusal("vllm")
+
+
+def test_each_runner_is_its_own_setting(run, export):
+    run.chain("ngram", 2, 3)
+    run.add("ngram-hf", 1.5, runner="transformers", baseline="baseline-hf", verify=None, draft_length=2)
+    commands, comments = export("vllm")
+    assert [speculation(words) for words in commands] == [("ngram", 3), ("ngram", 2)]
+    assert "with runner=transformers" in comments
+
+
+def test_a_run_without_times_has_no_best_cell_but_one_may_be_named(run, export, refusal):
+    def untimed(tokens):
+        request, rounds = synthetic.plain("0", tokens)
+        request = replace(request, prefill_s=None, decode_s=None, share_s=None)
+        return [(request, [replace(row, seconds=None) for row in rounds])]
+
+    for cell in ("baseline", "ngram"):
+        synthetic.store(run.folder, cell, untimed(4), runner="replay", dtype=None, device=None)
+    assert "No cell of this run has been timed" in refusal("vllm")
+    [words], comments = export("vllm", "--cell", "ngram")
+    assert speculation(words) == ("ngram", 4) and "speed-up is unknown" in comments

@@ -219,6 +219,7 @@ def test_a_drafter_that_is_not_replayable_is_measured(tmp_path, undrawn, monkeyp
         ("plan.confirm=1,2", "several values"),
         ("plan.costs=nowhere.csv", "Cannot read plan.costs"),
         ("strategy=baseline", "no tree to plan"),
+        ("runner=engine,transformers", "cannot use runner=transformers"),
         ("seed=1,2", "sweeps seed"),
         ("sampling.temperature=1 verify=match,rejection", "sweeps verify"),
         ("sampling.temperature=1 verify=typical", "no replay holds"),

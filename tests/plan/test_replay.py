@@ -11,7 +11,7 @@ from harness.errors import UserError
 from harness.plan.costs import Cost, Costs
 from harness.plan.predict import Predictor
 from harness.plan.ranks import RankedTurn
-from harness.plan.record import Transcript, record
+from harness.plan.record import record
 from harness.plan.replay import Replay
 from harness.plan.search import search
 from strategies.eagle3 import Eagle3
@@ -29,11 +29,7 @@ def random_tree(rng):
 
 
 def replay_of(target, drafter, slots=4, **options):
-    transcripts = [
-        Transcript(each.request.prompt_id, 0, each.request.prompt_ids, each.output_ids)
-        for each in decode(target, **options)
-    ]
-    return Replay(record(target, drafter, transcripts, DEPTH, slots))
+    return Replay(record(target, drafter, decode(target, **options), DEPTH, slots))
 
 
 def assert_replays(replay, target, drafter, trees, **options):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,6 @@ from harness.analysis import Results, store
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
 from harness.analysis.ranking import contenders
-from harness.errors import UserError
 from harness.export.checkpoints import ModelFiles
 
 DYNAMIC_WIDTH = 4
@@ -38,7 +37,7 @@ class TreeSize:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Deployment:
     facts: store.CellFacts
     setting: str
     speedup: Interval
@@ -53,7 +52,7 @@ class Setup:
     basis: Literal["measured", "predicted", "untried"] = "measured"
     notes: tuple[str, ...] = ()
 
-    def noting(self, *notes: str) -> "Setup":
+    def noting(self, *notes: str) -> "Deployment":
         return replace(self, notes=(*self.notes, *notes))
 
     def __str__(self) -> str:
@@ -80,15 +79,16 @@ class Setup:
         return self.setting, self.strategy, self.drafter.path, json.dumps(self.facts.options, sort_keys=True)
 
 
-def read_cells(results: Results, folder: Path) -> list[Setup]:
+def read_cells(results: Results, folder: Path) -> list[Deployment]:
     (manifest,) = results.manifests.values()
     hashed = {path for path, weights in manifest.get("models", {}).items() if "sha256:" in str(weights)}
     sound = set(contenders(results.summary)["cell"])
     cells = []
     for row in results.summary.to_dict("records"):
-        facts, model = store.read_facts(folder, row["cell"]), _model_config(folder, row["cell"])
+        facts = store.read_facts(folder, row["cell"])
+        model = (yaml.safe_load(store.read_config(folder, row["cell"])) or {}).get("model", {})
         cells.append(
-            Setup(
+            Deployment(
                 facts=facts,
                 setting=row["setting"],
                 speedup=Interval(row["speedup"], row["speedup_low"], row["speedup_high"]),
@@ -105,7 +105,7 @@ def read_cells(results: Results, folder: Path) -> list[Setup]:
     return cells
 
 
-def predicted_chains(plan: Plan, cells: Sequence[Setup]) -> Iterator[Setup]:
+def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deployment]:
     """Each drafter's best chain at each batch size. Where it ran, the measurement stands in its place.
 
     The user's own costs are their server's, so they count for more than this device's measurements.
@@ -143,11 +143,3 @@ def _tree(facts: store.CellFacts) -> TreeSize:
     if facts.tree in (None, "chain") or (facts.tree == "dynamic" and 1 in (width, nodes)):
         return TreeSize.chain(min(depth, nodes))
     return TreeSize("dynamic" if facts.tree == "dynamic" else "other", min(depth, nodes), nodes, width)
-
-
-def _model_config(folder: Path, cell: str) -> Mapping[str, Any]:
-    path = folder / "cells" / cell / "config.yaml"
-    try:
-        return dict((yaml.safe_load(path.read_bytes()) or {}).get("model", {}))
-    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}\nRestore the file, or run the cell again.") from error
