@@ -5,6 +5,7 @@ origin: null              # the hub id or URL that a preset reads when there is 
 subset: null              # of a hub dataset
 split: train              # of a hub dataset
 field: null               # the field that holds the prompt; null looks for the usual names
+history: auto             # recorded sends a row as one request, as logged; generated continues from the model's answers
 skip_invalid: false       # leave out rows without a usable prompt, with a warning, instead of stopping
 
 spec_bench_groups: null   # report MT-Bench's eight categories as one; null does so for Spec-Bench's files

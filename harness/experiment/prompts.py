@@ -1,14 +1,31 @@
 """A workload as the engine's requests: which turns fit the target, and what follows each answer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any, Protocol
 
 from harness.config import Cell
-from harness.engine import Completion, Model, Request
+from harness.engine import Completion, Request
 from harness.engine.scheduler import FollowUp
 from harness.errors import IncompatibleError
 from harness.workloads import Conversation, Prompter, Workload
+from harness.workloads.chat_template import TemplateRefusalError
+from harness.workloads.remarks import listed
 
 RESPELLING = 8  # the tokens that an answer may gain when the template takes it back
+
+
+class Target(Protocol):
+    """What prompts need of a model, which is nothing from its weights."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def context_limit(self) -> int: ...
+    @property
+    def eos_ids(self) -> Collection[int]: ...
 
 
 class Prompts:
@@ -17,35 +34,67 @@ class Prompts:
     So a later turn runs only if it would fit after answers of the full `max_new_tokens`.
     """
 
-    def __init__(self, target: Model, cell: Cell, workload: Workload) -> None:
+    def __init__(self, target: Target, cell: Cell, workload: Workload) -> None:
         self._target, self._cell = target, cell
         self._prompter = Prompter(target.tokenizer, cell.dataset, cell.model.chat_template)
         self._turns: dict[str, int] = {}
+        self._refused: dict[str, str] = {}  # the template's error on each request that it cannot take
         self.conversations: dict[str, Conversation] = {}
-        self.first_turns: list[Request] = []
-        longest = 0
+        self.max_length = self.total = 0
         for conversation in workload.conversations:
-            if self._prompter.overflows(conversation, target.context_limit):
+            try:
+                sizes = self._fitting_sizes(conversation)
+            except TemplateRefusalError as error:
+                if not conversation.logged:
+                    raise
+                self._refused[conversation.prompt_id] = str(error)  # A server would have refused it too.
                 continue
-            first = self._prompter.encode(conversation, [])
-            if sizes := self._fitting_sizes(conversation, len(first)):
+            self.total += len(conversation.turns)
+            if sizes:
+                self._prompter.review(conversation)
                 self._turns[conversation.prompt_id] = len(sizes)
                 self.conversations[conversation.prompt_id] = conversation
-                self.first_turns.append(self._request(conversation, first, 0))
-                longest = max(longest, *sizes)
-        if not self.first_turns:
+                needed = min(max(sizes) + self._limit(conversation), target.context_limit)
+                self.max_length = max(self.max_length, needed)
+        if self._refused and not self.total:
+            raise IncompatibleError(next(iter(self._refused.values())))
+        if not self.conversations:
             raise IncompatibleError(
                 f"Every prompt of {workload.name} is too long for the {target.context_limit} positions of "
                 f"{target.path}. Use shorter prompts, or a model with a longer context."
             )
-        self.max_length = min(longest + cell.max_new_tokens, target.context_limit)
         self.count = sum(self._turns.values())
-        self.total = sum(len(conversation.turns) for conversation in workload.conversations)
 
     @property
     def notes(self) -> list[str]:
-        """What this target's template or the cell's settings left out of the prompts."""
-        return self._prompter.notes
+        """What this target's template or the cell's settings left out. Asking for answers may add to it."""
+        notes, most = self._prompter.notes, self._cell.max_new_tokens
+        if refused := self._refused:
+            cause = next(iter(refused.values()))
+            notes.append(f"Requests left out: {len(refused):,} ({listed(list(refused))}). {cause}")
+        limits = [each.logged.limit or 0 for each in self.conversations.values() if each.logged]
+        if capped := sum(limit > most for limit in limits):
+            notes.append(
+                f"max_new_tokens={most} caps the token limit of {capped:,} of {len(limits):,} requests. "
+                f"The greatest is {max(limits):,}."
+            )
+        return notes
+
+    @cached_property
+    def first_turns(self) -> list[Request]:
+        """This holds the ids of every prompt. To go through a large log, call `request` for each instead."""
+        return [self.request(prompt_id) for prompt_id in self.conversations]
+
+    def request(self, prompt_id: str) -> Request:
+        """A conversation's first turn."""
+        conversation = self.conversations[prompt_id]
+        return self._request(conversation, self._prompter.encode(conversation), 0)
+
+    def answer(self, request: Request) -> list[int] | None:
+        """The recorded answer, whatever the request's limit, with a stop token unless it was cut off."""
+        return self._prompter.answer(
+            self.conversations[request.prompt_id], request.turn, self._target.eos_ids
+        )
 
     def follow_up(self) -> FollowUp:
         """Fresh conversation histories, for one pass of one scheduler."""
@@ -73,14 +122,20 @@ class Prompts:
         places = {prompt_id: place for place, prompt_id in enumerate(self.conversations)}
         return sorted(completions, key=lambda each: (places[each.request.prompt_id], each.request.turn))
 
-    def _fitting_sizes(self, conversation: Conversation, first: int) -> list[int]:
+    def _fitting_sizes(self, conversation: Conversation) -> list[int]:
         """The greatest length of each turn's prompt, for as many turns as leave room for a token."""
-        sizes, answer = [first], self._cell.max_new_tokens + RESPELLING
-        while sizes[-1] < self._target.context_limit and (turn := len(sizes)) < len(conversation.turns):
-            sizes.append(
-                self._prompter.unanswered_size(conversation, turn, self._target.context_limit) + turn * answer
-            )
-        return [size for size in sizes if size < self._target.context_limit]
+        most, answer = self._target.context_limit, self._cell.max_new_tokens + RESPELLING
+        sizes: list[int] = []
+        if not self._prompter.overflows(conversation, most):
+            for turn in range(len(conversation.turns)):
+                if (size := self._prompter.unanswered_size(conversation, turn, most) + turn * answer) >= most:
+                    break
+                sizes.append(size)
+        return sizes
+
+    def _limit(self, conversation: Conversation) -> int:
+        most = self._cell.max_new_tokens
+        return min(conversation.logged.limit or most, most) if conversation.logged else most
 
     def _request(self, conversation: Conversation, ids: list[int], turn: int) -> Request:
-        return Request(conversation.prompt_id, ids, self._cell.max_new_tokens, turn, self._cell.ignore_eos)
+        return Request(conversation.prompt_id, ids, self._limit(conversation), turn, self._cell.ignore_eos)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from harness.config import structure
 from harness.config.composer import Composer
@@ -25,7 +26,7 @@ class EvaluationSets:
         self._sizes: dict[tuple[str, str, int], int] = {}
         self._holders: dict[tuple[str, ...], list[tuple[str, str, int]]] = defaultdict(list)
         for source in dict.fromkeys(["builtin", *sources]):
-            for conversation in load_workload(_dataset(source)).conversations:
+            for conversation in load_turns(_dataset(source)).conversations:
                 for turn, text in enumerate(conversation.turns):
                     key, shingles = (source, conversation.prompt_id, turn), _shingles(text)
                     self._sizes[key] = len(shingles)
@@ -50,6 +51,13 @@ class EvaluationSets:
         for conversation in workload.conversations:
             if found := self.match(conversation.turns):
                 raise UserError(f"Training conversation {conversation.prompt_id} overlaps {found}. {remedy}")
+
+
+def load_turns(config: DatasetConfig, seed: int = 0) -> Workload:
+    """The trainer has the target answer turn by turn, so it reads a log as conversations too."""
+    if config.history == "recorded":
+        raise UserError("The trainer reads every dataset turn by turn. Unset dataset.history=recorded.")
+    return load_workload(replace(config, history="generated"), seed)
 
 
 def _presets() -> set[str]:

@@ -23,8 +23,7 @@ from harness.train.config import TrainConfig
 from harness.train.corpus import CorpusBuilder, digest
 from harness.train.evaluation import Evaluator
 from harness.train.loop import Loop, best_record
-from harness.train.overlap import EvaluationSets
-from harness.workloads import load_workload
+from harness.train.overlap import EvaluationSets, load_turns
 
 EXPORTS = {"drafter": False, "compact": True}
 SETTINGS = "settings.json"
@@ -36,7 +35,7 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     if not (folder / SETTINGS).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} holds other files than a training run's. Choose an empty output_dir.")
     evaluation = EvaluationSets(config.data.evaluation)
-    workload = load_workload(config.dataset, config.seed) if config.dataset else None
+    workload = load_turns(config.dataset, config.seed) if config.dataset else None
     if config.dataset and workload:
         evaluation.refuse(config.dataset, workload)
         for note in workload.notes:

@@ -1,7 +1,7 @@
 """The keys of conf/dataset/, each described in file.yaml there."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
@@ -33,6 +33,7 @@ class DatasetConfig:
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     context_tokens: Annotated[Count, Field(le=MOST_CONTEXT_TOKENS)] | None = None
+    history: Literal["auto", "generated", "recorded"] = "auto"
 
     @property
     def fields(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from harness.workloads.values import InvalidRowError, as_text, is_missing, key, 
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
 TEXT_FIELDS = ("prompt", "question", "instruction", "text", "query", "problem", "input", "inputs")
 PROMPT_FIELDS = (*LIST_FIELDS, *TEXT_FIELDS)
-ID_FIELDS = ("question_id", "prompt_id", "task_id", "id", "conversation_id")
+ID_FIELDS = ("question_id", "prompt_id", "task_id", "id", "custom_id", "request_id", "conversation_id")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 DOCUMENT_FIELDS = (
     *("context", "contexts", "ctxs", "document", "documents", "passage", "passages"),
@@ -52,6 +52,9 @@ class Record:
                 self._taken.add(name)
                 return value
         return None
+
+    def took(self, name: str) -> bool:
+        return name in self._taken
 
     def left_out(self) -> list[str]:
         return [name for name in self.fields if name not in self._taken and self.peek(name) is not None]
@@ -181,7 +184,7 @@ def _items(name: str, value: Any) -> list[Any]:
     ):
         raise InvalidRowError(
             "has a number or a truth value where a turn's text belongs. "
-            "Give prompts as text, and give a table's columns their names"
+            "Give prompts as text, not token ids, and give a table's columns their names"
         )
     return items
 

@@ -1,49 +1,22 @@
 """Conversations -> token ids, through the target's chat template."""
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Collection, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
-from harness.errors import IncompatibleError, UserError
+from harness.errors import UserError
+from harness.workloads.chat_template import PLAIN, ChatTemplate
 from harness.workloads.config import DatasetConfig
 from harness.workloads.filler import filler
+from harness.workloads.logs import Chat
+from harness.workloads.messages import with_preface
 from harness.workloads.records import Conversation
 
-Message = dict[str, str]
-
-PLAIN = "plain"
-SHIPPED = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
-# Llama 3.2 and gpt-oss write today's date into the prompt, which would change results overnight.
-TODAY = datetime(2025, 1, 1)
-CLOCK_CALL = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 # How many of an answer's last tokens may be trimmed by the template, or merge with what follows them.
 SEAM_TOKENS = 4
-MOST_TEMPLATE_CHARACTERS = 1_000_000
 PIECE = 65_536  # characters that are cheap to tokenize
-
-
-def read_template(template: str) -> str:
-    """Jinja source, from a shipped template's name, a file or the source itself. `plain` stays as it is."""
-    if template == PLAIN or "{{" in template or "{%" in template:
-        return template
-    try:
-        with SHIPPED.get(template, Path(template).expanduser()).open(encoding="utf-8-sig") as file:
-            source = file.read(MOST_TEMPLATE_CHARACTERS)
-            if file.read(1):
-                raise OSError(f"it is over the limit of {MOST_TEMPLATE_CHARACTERS:,} characters")
-            return source
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"Cannot read the chat template {template}: {error}. "
-            f"Give a UTF-8 Jinja file, or one of {', '.join([PLAIN, *SHIPPED])}."
-        ) from error
 
 
 def system_prompt(conversation: Conversation, config: DatasetConfig) -> str:
@@ -56,22 +29,18 @@ class Prompter:
     def __init__(self, tokenizer: Any, config: DatasetConfig, template: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._config = config
-        if supplied := config.template or template:
-            source = read_template(supplied)
-        else:
-            source = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
-        self._template = CLOCK_CALL.sub(lambda call: repr(TODAY.strftime(call[1])), source)
+        self._template = ChatTemplate(tokenizer, config.template or template, config.template_args)
         self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._special_ids = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._padded: dict[Conversation, str] = {}
+        self._fillers: dict[Conversation, str] = {}
         self._affected: dict[str, set[str]] = defaultdict(set)  # the prompt ids that each note is about
 
     @property
     def notes(self) -> list[str]:
         """What the template made of the conversations that it has seen so far."""
-        unused = [name for name in self._config.template_args if name not in self._template]
+        unused = [name for name in self._config.template_args if name not in self._template.source]
         notes = [f"This model's chat template ignores dataset.template_args {unused}."] if unused else []
-        return notes + [note.replace("{}", f"{len(ids):,}", 1) for note, ids in self._affected.items()]
+        return notes + [f"{note} (prompts affected: {len(ids):,})." for note, ids in self._affected.items()]
 
     def overflows(self, conversation: Conversation, tokens: int) -> bool:
         """Whether the first prompt is clearly more than this many tokens, found without making it."""
@@ -79,52 +48,77 @@ class Prompter:
             return True
         if conversation.characters < PIECE:
             return False
-        return self._is_over(self._render(self._opening(conversation, conversation.turns[0])), tokens)
+        return self._is_over(self._template.render(self._opening(conversation)), tokens)
+
+    def review(self, conversation: Conversation) -> None:
+        """Note what the template leaves out of the first prompt."""
+        chat = self._opening(conversation)
+        for part in self._template.ignored(chat, self._template.render(chat)):
+            note = f"The chat template leaves out the {part:.80}; dataset.template can give another"
+            self._affected[note].add(conversation.prompt_id)
 
     def unanswered_size(self, conversation: Conversation, turn: int, most: int) -> int:
         """The tokens of a turn's prompt if every answer before it is empty, or `most` if that is fewer."""
-        messages = self._opening(conversation, self._first_turn(conversation))
-        for text in conversation.turns[1 : turn + 1]:
-            messages += [{"role": "assistant", "content": ""}, {"role": "user", "content": text}]
-        text = self._render(messages)
+        text = self._template.render(self._chat(conversation, [""] * turn))
         return most if self._is_over(text, most) else min(len(self._tokenize(text)), most)
 
     def encode(self, conversation: Conversation, answers: Sequence[Sequence[int]] = ()) -> list[int]:
         """The prompt of turn `len(answers)`, given the model's output ids for the turns before it."""
-        messages = self._opening(conversation, self._first_turn(conversation))
-        text = self._render(messages)
+        text = self._template.render(self._chat(conversation, []))
         ids = self._tokenize(text)
-        for turn, output in zip(conversation.turns[1 : len(answers) + 1], answers, strict=True):
+        contents = []
+        for output in answers:
             # The template closes the turn itself, whether or not the model got as far as its stop token.
             answer = list(output[:-1] if output and output[-1] in self._special_ids else output)
-            messages.append({"role": "assistant", "content": self._content(ids, answer)})
-            messages.append({"role": "user", "content": turn})
-            previous, text = text, self._render(messages)
+            contents.append(self._content(ids, answer))
+            previous, text = text, self._template.render(self._chat(conversation, contents))
             ids = self._splice(previous, ids, answer, self._tokenize(text))
         return ids
 
-    def _opening(self, conversation: Conversation, turn: str) -> list[Message]:
-        system = system_prompt(conversation, self._config)
-        messages = [{"role": "system", "content": system}] if system else []
-        return [*messages, {"role": "user", "content": turn}]
-
-    def _render(self, messages: list[Message]) -> str:
-        if self._template == PLAIN:
-            pieces = [each["content"] + ("" if each["role"] == "user" else "\n\n") for each in messages]
-            return "".join(pieces)
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._template,
-                add_generation_prompt=True,
-                tokenize=False,
-                **self._config.template_args,
+    def answer(self, conversation: Conversation, turn: int, stops: Collection[int]) -> list[int] | None:
+        """The dataset's answer to a turn, as the model would emit it, up to the first of `stops`."""
+        if not conversation.answered(turn):
+            return None
+        logged = conversation.logged
+        if logged and logged.answer:
+            message = logged.answer.open()
+        else:
+            message = {"role": "assistant", "content": conversation.answers[turn]}
+        chat = self._chat(conversation, conversation.answers[:turn])
+        prompt = self._template.render(chat)
+        text, is_native = self._template.answer(chat, prompt, message)
+        if not is_native:
+            note = (
+                "The chat template cannot write a recorded answer's tool calls or reasoning, "
+                "so calls are plain JSON, and reasoning stands between <think> tags"
             )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise IncompatibleError(
-                f"The chat template failed: {error}. Check dataset.template and dataset.template_args; "
-                "for a template that takes no system prompt, set dataset.system=''."
-            ) from error
+            self._affected[note].add(conversation.prompt_id)
+        ids = self._tokenize_after(prompt, text)
+        if self._tokenizer.eos_token_id in stops:
+            ids.append(self._tokenizer.eos_token_id)
+        ids += sorted(stops)[:1]
+        end = next((place for place, id_ in enumerate(ids) if id_ in stops), len(ids))
+        return ids[: end if logged and logged.cut else end + 1] or None
+
+    def _opening(self, conversation: Conversation, preface: str = "") -> Chat:
+        if conversation.logged:
+            chat = conversation.logged.chat
+        else:
+            system = system_prompt(conversation, self._config)
+            messages = [{"role": "system", "content": system}] if system else []
+            chat = Chat([*messages, {"role": "user", "content": conversation.turns[0]}])
+        return chat._replace(messages=with_preface(chat.messages, preface))
+
+    def _chat(self, conversation: Conversation, answers: Sequence[str]) -> Chat:
+        """Up to the user's turn after these answers."""
+        if (tokens := self._config.context_tokens) and conversation not in self._fillers:
+            self._fillers[conversation] = self._filler(conversation, tokens)
+        chat = self._opening(conversation, self._fillers[conversation] if tokens else "")
+        for answer, turn in zip(answers, conversation.turns[1 : len(answers) + 1], strict=True):
+            chat.messages.extend(
+                [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+            )
+        return chat
 
     def _tokenize(self, text: str) -> list[int]:
         """BOS may come from the template, the tokenizer or both; the model must see it once."""
@@ -137,6 +131,17 @@ class Prompter:
         while ids[:2] == [bos, bos]:
             del ids[0]
         return ids
+
+    def _tokenize_after(self, prompt: str, text: str) -> list[int]:
+        """Alone, SentencePiece would give the text a leading space. After the prompt, the two may merge."""
+        for before in (prompt[-64:], "\n", ""):
+            head, ids = (
+                self._tokenizer.encode(each, add_special_tokens=False, verbose=False)
+                for each in (before, before + text)
+            )
+            if ids[: len(head)] == head:
+                break
+        return ids[len(head) :]
 
     def _is_over(self, text: str, tokens: int) -> bool:
         """A tokenizer needs hundreds of bytes for each token, so a long text is counted in pieces."""
@@ -152,11 +157,11 @@ class Prompter:
         return self._decode(prompt + answer)[len(self._decode(prompt)) :]
 
     def _content(self, prompt: list[int], answer: list[int]) -> str:
-        if self._template == PLAIN:
+        if self._template.source == PLAIN:
             return self._continuation(prompt, answer)
         text = self._decode(answer)
         # gpt-oss answers in channels, and its template takes back only the last one's message.
-        return text.rpartition("<|message|>")[2] if "<|channel|>" in self._template else text
+        return text.rpartition("<|message|>")[2] if "<|channel|>" in self._template.source else text
 
     def _splice(self, previous: str, previous_ids: list[int], answer: list[int], ids: list[int]) -> list[int]:
         """Put the model's own tokens back into `ids`, the next prompt as tokenized from its text.
@@ -171,29 +176,17 @@ class Prompter:
                 return previous_ids + kept + ids[len(respelled) :]
         return ids
 
-    def _first_turn(self, conversation: Conversation) -> str:
-        if self._config.context_tokens is None:
-            return conversation.turns[0]
-        if conversation not in self._padded:
-            self._padded[conversation] = self._pad(conversation, self._config.context_tokens)
-        return self._padded[conversation]
-
-    def _pad(self, conversation: Conversation, tokens: int) -> str:
-        """The first turn, behind as much filler as makes the whole prompt `tokens` long."""
-        question = conversation.turns[0]
+    def _filler(self, conversation: Conversation, tokens: int) -> str:
+        """As much filler as makes the whole first prompt `tokens` long."""
         text = filler(conversation.prompt_id, words=tokens)
 
-        def turn(characters: int) -> str:
-            return f"{text[:characters]}\n\n{question}" if characters else question
-
         def length(characters: int) -> int:
-            return len(self._tokenize(self._render(self._opening(conversation, turn(characters)))))
+            return len(self._tokenize(self._template.render(self._opening(conversation, text[:characters]))))
 
         if length(0) > tokens:
-            note = "Prompts that are over dataset.context_tokens, each of which stays whole: {}."
-            self._affected[note].add(conversation.prompt_id)
-            return question
+            self._affected["A prompt over dataset.context_tokens stays whole"].add(conversation.prompt_id)
+            return ""
         cut = bisect_right(range(len(text)), tokens, lo=1, key=length) - 1
         # One character can add two tokens, or remove one, so the exact length may lie just beside the cut.
         nearby = sorted(range(max(cut - 16, 0), cut + 16), key=lambda characters: abs(characters - cut))
-        return turn(next((characters for characters in nearby if length(characters) == tokens), cut))
+        return text[: next((characters for characters in nearby if length(characters) == tokens), cut)]

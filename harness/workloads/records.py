@@ -3,42 +3,58 @@
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
 from harness.errors import UserError
 from harness.workloads.config import DatasetConfig
 from harness.workloads.fields import ID_FIELDS, SOLUTION_FIELDS, SYSTEM_FIELDS, PromptFinder, Record
+from harness.workloads.logs import WRAPPED, Logged, read_request, unwrapped
 from harness.workloads.messages import dialogue
 from harness.workloads.regroup import regroup
 from harness.workloads.remarks import MOST_NAMED, Remark, doubts, listed
+from harness.workloads.responses import RESPONSE_FIELDS, read_response
 from harness.workloads.values import TOO_DEEP, InvalidRowError, Row, as_text, check_length
 
 UNCATEGORISED = "all"
 MODEL_WRITTEN = "model-written"
 LAYOUT_ROWS = 32  # from which columns are judged
 MOST_NAME_CHARACTERS = 1_000
+EXCERPT = 200  # characters
+MOST_IDS = 100_000  # remembered while sampling, to find duplicates by
 MOST_COUNTED = 100_000  # rows read on after an invalid one that stops the run, to count the others
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """`turns` are the user's. `answers[i]` is the dataset's reply to `turns[i]`; no prompt holds it."""
+    """`turns` are the user's. `answers[i]` is the dataset's reply to `turns[i]`; no prompt holds it.
+
+    A logged request has all that in `logged`, and its one turn is an excerpt of its last user message.
+    """
 
     prompt_id: str
     category: str
     turns: tuple[str, ...]
     answers: tuple[str, ...] = ()
     system: str | None = None
+    logged: Logged | None = None
     model_written: bool = field(default=False, compare=False)
     remarks: tuple[tuple[Remark, str], ...] = field(default=(), compare=False)
 
     @property
     def characters(self) -> int:
+        if self.logged:
+            return self.logged.request.characters
         return sum(map(len, [self.system or "", *self.turns, *self.answers]))
+
+    def answered(self, turn: int) -> bool:
+        return bool(self.logged.answer) if self.logged else any(self.answers[turn : turn + 1])
 
 
 def to_conversations(rows: Iterable[Row], config: DatasetConfig, notes: list[str]) -> Iterator[Conversation]:
+    if config.fields in ((), ("messages",), ("prompt",)):
+        rows = ((where, unwrapped(row)) for where, row in rows)
     rows = iter(rows) if config.field else regroup(rows)
     head = list(islice(rows, LAYOUT_ROWS))
     finder = PromptFinder((row for _, row in head), config.fields)
@@ -47,7 +63,7 @@ def to_conversations(rows: Iterable[Row], config: DatasetConfig, notes: list[str
     for number, (where, row) in enumerate(chain(head, rows)):
         place = where.rpartition(", ")[2]
         try:
-            conversation = _conversation(row, number, finder)
+            conversation = _conversation(row, number, finder, config)
             check_length(conversation.characters)
             if conversation.prompt_id in places:
                 raise InvalidRowError(
@@ -57,7 +73,8 @@ def to_conversations(rows: Iterable[Row], config: DatasetConfig, notes: list[str
         except (InvalidRowError, RecursionError) as error:
             faults.add(number, place, f"{where} {TOO_DEEP if isinstance(error, RecursionError) else error}")
         else:
-            places[conversation.prompt_id] = place
+            if config.limit is None or len(places) < MOST_IDS:
+                places[conversation.prompt_id] = place
             if config.skip_invalid or not faults.count:
                 yield conversation
         if faults.count and not (config.skip_invalid and places) and number > faults.start + MOST_COUNTED:
@@ -88,7 +105,7 @@ class _Faults:
         return f"{'' if self.complete else 'at least '}{self.count:,} ({listed(self._places, self.count)})"
 
 
-def _conversation(row: Any, number: int, finder: PromptFinder) -> Conversation:
+def _conversation(row: Any, number: int, finder: PromptFinder, config: DatasetConfig) -> Conversation:
     if isinstance(row, InvalidRowError):
         raise row
     if isinstance(row, str | list):
@@ -97,25 +114,55 @@ def _conversation(row: Any, number: int, finder: PromptFinder) -> Conversation:
     if not isinstance(row, dict):
         raise InvalidRowError(f"is {reprlib.repr(row)}, not a record or a text. Remove it")
     record = Record(row)
-    system, turns, answers = dialogue(finder.prompt(record), record.remarks)
-    if not turns or not all(turn.strip() for turn in turns):
-        if any(remark is Remark.PART for remark, _ in record.remarks):
-            raise InvalidRowError("has a turn that is not text, such as an image alone. Give it a question")
-        raise InvalidRowError("has an empty prompt or turn. Fill it in or set dataset.field")
-    system = system or as_text(record.take(*SYSTEM_FIELDS))
-    prompt_id, category = _name(record.take(*ID_FIELDS)), _name(record.take("category"))
+    prompt = finder.prompt(record)
+    request = None if config.history == "generated" else read_request(record, prompt, config)
+    if request:
+        logged, question = request
+        system, turns, answers = (
+            "",
+            [question if len(question) <= EXCERPT else f"{question[:EXCERPT]} [...]"],
+            list[str](),
+        )
+    else:
+        logged, (system, turns, answers) = None, _dialogue(record, prompt)
+    # A log has many requests of one conversation.
+    prompt_id = _name(record.take(*(name for name in ID_FIELDS if not logged or name != "conversation_id")))
+    category = _name(record.take("category"))
     model_written = record.peek("source") == MODEL_WRITTEN and bool(record.take("source"))
-    unused = [name for name in record.left_out() if name not in SOLUTION_FIELDS]
-    remarks = [(Remark.FIELD, name or "unnamed") for name in unused if record.fields[name] not in turns]
+    unused = [name for name in record.left_out() if name not in (*SOLUTION_FIELDS, WRAPPED)]
+    kind = Remark.UNAPPLIED if logged else Remark.FIELD
+    remarks = [(kind, name or "unnamed") for name in unused if record.fields[name] not in turns]
     return Conversation(
         prompt_id=prompt_id or str(number),
         category=category or UNCATEGORISED,
         turns=tuple(turns),
         answers=tuple(answers),
         system=system or None,
+        logged=logged,
         model_written=model_written,
-        remarks=(*record.remarks, *remarks, *doubts(turns[0])),
+        remarks=_shared((*record.remarks, *remarks, *(() if logged else doubts(turns[0])))),
     )
+
+
+def _dialogue(record: Record, prompt: list[Any]) -> tuple[str, list[str], list[str]]:
+    system, turns, answers = dialogue(prompt, record.remarks)
+    if not turns or not all(turn.strip() for turn in turns):
+        if any(remark is Remark.PART for remark, _ in record.remarks):
+            raise InvalidRowError("has a turn that is not text, such as an image alone. Give it a question")
+        raise InvalidRowError("has an empty prompt or turn. Fill it in or set dataset.field")
+    # A number or a list under `answer` is a benchmark's key, and nothing that a model wrote.
+    is_response = isinstance(record.peek(next(filter(record.peek, RESPONSE_FIELDS), "")), str | dict)
+    last = len(turns) - 1
+    lacks_only_last = len(answers) >= last and not any(answers[last:])
+    if lacks_only_last and is_response and (answer := read_response(record, [])[0]):
+        answers[last:] = [answer["content"]]
+    return system or as_text(record.take(*SYSTEM_FIELDS)), turns, answers
+
+
+@lru_cache(1024)
+def _shared(remarks: tuple[tuple[Remark, str], ...]) -> tuple[tuple[Remark, str], ...]:
+    """Most rows have the same remarks, which can then be held once."""
+    return remarks
 
 
 def _name(value: Any) -> str:

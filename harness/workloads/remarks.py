@@ -17,7 +17,12 @@ class Remark(Enum):
     FIELD = "Fields left out of the prompts: {}. To use several, list them, as in dataset.field=[title,body]."
     SOURCE = "The prompts are made of the fields {}. Set dataset.field to choose others."
     PART = "Left out of the conversations: {}."
-    TOOLS = "Left out of the prompts: {}."
+    TOOLS = "Left out of the prompts: {}. A sweep sends them with dataset.history=recorded."
+    UNAPPLIED = "Not applied to the logged requests: {}. The sweep's own settings hold for all of them."
+    MODELS = "The requests were sent to several models, and all go to one target here: {}."
+    RAW = "Sent without a chat template: {}. For one, set dataset.history=generated."
+    UNRECORDED = "Continued from the model's own answers, since the rows record none: {}."
+    RESPONSE = "Requests are run, but have no recorded answer, for {}."
     MOVED = "Moved to the start of their conversations: {}."
     NO_ROLES = (
         "Texts without roles are all read as the user's turns: {}. "
@@ -48,6 +53,8 @@ def summarise(rows: Sequence[Iterable[tuple[Remark, str]]]) -> list[str]:
     sources = counts.get(Remark.SOURCE, ())
     if len(sources) == 1 and " + " not in next(iter(sources)):
         del counts[Remark.SOURCE]
+    if len(counts.get(Remark.MODELS, ())) == 1:
+        del counts[Remark.MODELS]
     return [
         remark.value.format(
             listed([f"{name:.80} ({n} of {len(rows)} rows)" for name, n in found.most_common()])

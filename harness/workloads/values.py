@@ -4,6 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TextIO
 
@@ -88,13 +89,17 @@ def check_length(characters: int) -> None:
         )
 
 
-def unpacked(value: Any) -> Any:
-    """A list or object as such. A table's cell holds one as text, and Arrow may hold a list as columns."""
+def parsed(value: Any) -> Any:
+    """A list or object as such, where a table's cell or a log holds it as text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            value = DECODER.decode(value)
-        except (ValueError, RecursionError):
-            return value
+        with suppress(ValueError, RecursionError):
+            return DECODER.decode(value)
+    return value
+
+
+def unpacked(value: Any) -> Any:
+    """As `parsed`, and Arrow may hold a list as columns."""
+    value = parsed(value)
     if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
         return transposed(value) or value
     return value

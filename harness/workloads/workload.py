@@ -2,22 +2,25 @@
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from harness.errors import UserError
+from harness.workloads.chat_template import read_template
 from harness.workloads.config import DatasetConfig
 from harness.workloads.files import is_url, read_file
 from harness.workloads.hub import read_hub
-from harness.workloads.prompter import read_template, system_prompt
+from harness.workloads.prompter import system_prompt
 from harness.workloads.records import Conversation, to_conversations
 from harness.workloads.remarks import listed, summarise
 from harness.workloads.selection import select
 from harness.workloads.values import Row
 
-BUILTIN = Path(__file__).with_name("builtin.jsonl")
+SHIPPED = {name: str(Path(__file__).with_name(f"{name}.jsonl")) for name in ("builtin", "sample_log")}
 MOST_TURNS = 500
 
 
@@ -34,10 +37,27 @@ class Workload:
     model_written: bool
     notes: tuple[str, ...] = ()
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether any conversation has a recorded answer."""
+        return any(each.answered(0) for each in self.conversations)
+
+    @cached_property
+    def answers_digest(self) -> str:
+        """Of the recorded answers, which `digest` leaves out."""
+        return _hash(
+            [
+                (each.logged.answer.digest, each.logged.cut)
+                if each.logged and each.logged.answer
+                else each.answers
+                for each in self.conversations
+            ]
+        )
+
 
 def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
     # A path given without `dataset=file` must not leave the user's prompts labelled as ours.
-    name = "file" if config.name == "builtin" and config.path else config.name
+    name = "file" if config.name in SHIPPED and config.path else config.name
     notes: list[str] = []
     conversations = to_conversations(_rows(config, seed, notes), config, notes)
     selected = tuple(_shape(each, config) for each in select(conversations, config, seed, notes))
@@ -45,6 +65,9 @@ def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
         raise UserError(
             f"The dataset {config.path or name} is empty. Add a prompt to it, or choose another dataset."
         )
+    ((commonest, times),) = Counter(each.prompt_id for each in selected).most_common(1)
+    if times > 1:  # The reader remembers only so many ids of a dataset that is being sampled.
+        raise UserError(f"The sample has the duplicate id {commonest!r}. Give each row its own id.")
     notes += [*summarise([each.remarks for each in selected]), *_repeats(selected, config)]
     label = f"{name}+synthetic{config.context_tokens}" if config.context_tokens else name
     model_written = all(each.model_written for each in selected)
@@ -52,7 +75,7 @@ def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
 
 
 def _rows(config: DatasetConfig, seed: int, notes: list[str]) -> Iterator[Row]:
-    if path := config.path or (config.name == "builtin" and str(BUILTIN)):
+    if path := config.path or SHIPPED.get(config.name):
         return read_file(path, config.fields, notes)
     if config.name == "file":
         raise UserError("dataset=file needs a file. Add dataset.path=prompts.jsonl.")
@@ -63,6 +86,8 @@ def _rows(config: DatasetConfig, seed: int, notes: list[str]) -> Iterator[Row]:
 
 
 def _shape(conversation: Conversation, config: DatasetConfig) -> Conversation:
+    if conversation.logged:
+        return conversation
     first, *later = conversation.turns[: config.turns]
     if len(later) >= MOST_TURNS:
         raise UserError(
@@ -78,7 +103,8 @@ def _repeats(conversations: tuple[Conversation, ...], config: DatasetConfig) -> 
     """Copies of a prompt get one answer under greedy decoding, yet count as independent samples."""
     twins = defaultdict(list)
     for each in conversations:
-        twins[system_prompt(each, config), *(turn.strip() for turn in each.turns)].append(each.prompt_id)
+        opening = each.logged.request.digest if each.logged else system_prompt(each, config)
+        twins[opening, *(turn.strip() for turn in each.turns)].append(each.prompt_id)
     if len(twins) < len(conversations):
         repeated = sum(len(ids) for ids in twins.values() if len(ids) > 1)
         yield (
@@ -89,12 +115,21 @@ def _repeats(conversations: tuple[Conversation, ...], config: DatasetConfig) -> 
         )
 
 
+def _prompts(conversation: Conversation, config: DatasetConfig) -> tuple[Any, ...]:
+    if logged := conversation.logged:
+        return logged.request.digest, logged.limit
+    return system_prompt(conversation, config), conversation.turns
+
+
 def _digest(conversations: tuple[Conversation, ...], config: DatasetConfig) -> str:
     # Ids count because they key the random draws and the filler; categories, because results carry them.
-    content = [
-        [(each.prompt_id, each.category, system_prompt(each, config), each.turns) for each in conversations],
-        read_template(config.template) if config.template else None,
-        config.template_args,
-        config.context_tokens,
-    ]
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    rows = [(each.prompt_id, each.category, *_prompts(each, config)) for each in conversations]
+    template = read_template(config.template) if config.template else None
+    return _hash([rows, template, config.template_args, config.context_tokens])
+
+
+def _hash(content: Any) -> str:
+    total = hashlib.sha256()
+    for piece in json.JSONEncoder(sort_keys=True).iterencode(content):
+        total.update(piece.encode())
+    return total.hexdigest()[:16]

@@ -1,3 +1,4 @@
+import json
 from contextlib import nullcontext
 
 import pytest
@@ -55,3 +56,21 @@ def test_a_prompt_far_past_the_context_is_never_tokenized_whole(
     with pytest.raises(IncompatibleError, match="too long") if line else nullcontext():
         assert Prompts(target, job.cell, job.workload).count == 1
     assert max(lengths) < 100_000
+
+
+def test_a_log_runs_with_each_requests_own_limit(run, tmp_path):
+    messages = [{"role": role, "content": "Who sent ropes?"} for role in ("user", "assistant", "user")]
+    rows = [
+        {"custom_id": f"r{n}", "body": {"messages": messages, "max_tokens": n, "top_p": 1}}
+        for n in (1, 5, 99)
+    ]
+    (tmp_path / "log.json").write_text(json.dumps(rows))
+    results = run("strategy=ngram ignore_eos=true dataset.limit=null", f"dataset.path={tmp_path}/log.json")
+    assert set(results.summary["lossless"]) == {"exact"}
+    assert (
+        results.requests[["prompt_id", "output_tokens"]].values.tolist()
+        == [["r1", 1], ["r5", 5], ["r99", 12]] * 2
+    )
+    assert (
+        results.summary["notes"].str.contains(r"(?s)top_p \(3 of 3 rows\).*caps the token limit of 1").all()
+    )

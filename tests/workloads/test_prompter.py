@@ -2,42 +2,19 @@ import json
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from harness.errors import UserError
 from harness.workloads import Conversation, DatasetConfig, Prompter, load_workload
+from tests.workloads.tokenizer import TAGS, make_tokenizer
 
 CONFORMANCE = Path(__file__).parents[1] / "fixtures" / "conformance"
 CHAT = Conversation("0", "all", ("the cat", "the dog", "the end"))
-TAGS = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}<assistant>"
 BRACKETS = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
 VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
 )
-
-
-def make_tokenizer(template=TAGS, adds_bos=True, sentencepiece=False):
-    """A BPE with merges, so that one text has several spellings."""
-    core = Tokenizer(models.BPE())
-    if sentencepiece:
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        core.decoder = decoders.Metaspace(prepend_scheme="first")
-        alphabet = ["\n", *map(chr, range(33, 127))]
-    else:
-        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        core.decoder = decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    core.train_from_iterator(["the cat and the dog were near the old market"], trainer)
-    if adds_bos:
-        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
-    )
 
 
 def prompt_text(tokenizer, *answers, conversation=CHAT, supplied=None, **keys):
@@ -199,4 +176,4 @@ def test_a_prompt_longer_than_the_context_asked_for_stays_whole():
     assert prompt_text(make_tokenizer(), context_tokens=3) == "<s><user>the cat</s><assistant>"
     prompter = Prompter(make_tokenizer(), DatasetConfig(context_tokens=3))
     prompter.encode(CHAT)
-    assert "stays whole: 1" in prompter.notes[0]
+    assert "stays whole (prompts affected: 1)" in prompter.notes[0]

@@ -8,9 +8,9 @@ DIALOGUE = [("system", "Be brief."), ("user", "q1"), ("assistant", "a1"), ("user
 SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt"}
 
 
-def convert(*records, field=None, skip_invalid=False, notes=None):
+def convert(*records, field=None, skip_invalid=False, history="auto", notes=None):
     rows = [(f"line {number}", record) for number, record in enumerate(records, start=1)]
-    config = DatasetConfig(field=field, skip_invalid=skip_invalid)
+    config = DatasetConfig(field=field, skip_invalid=skip_invalid, history=history)
     return list(to_conversations(rows, config, [] if notes is None else notes))
 
 
@@ -34,7 +34,7 @@ def test_chat_records_keep_their_system_prompt_and_answers(record):
 
 def test_an_untidy_chat_becomes_alternating_turns():
     pairs = [("assistant", "Hi"), ("user", "a"), ("user", "b"), ("assistant", None), ("tool", "7")]
-    (conversation,) = convert(messages([*pairs, ("assistant", "c"), ("user", "d")]))
+    (conversation,) = convert(messages([*pairs, ("assistant", "c"), ("user", "d")]), history="generated")
     assert (conversation.turns, conversation.answers) == (("a\n\nb", "d"), ("c",))
 
 

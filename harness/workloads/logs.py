@@ -1,0 +1,146 @@
+"""A row of a request log -> the one request that was sent, and its answer."""
+
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from harness.workloads.config import DatasetConfig
+from harness.workloads.fields import SYSTEM_FIELDS, Record
+from harness.workloads.messages import SYSTEM_ROLES, Message, read_messages, read_tools, with_preface
+from harness.workloads.remarks import Remark
+from harness.workloads.responses import read_response
+from harness.workloads.values import InvalidRowError, as_text, parsed
+
+WRAPPERS = ("body", "request", "request_body")
+LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
+PARAMETERS = (
+    *LIMITS,
+    *("temperature", "top_p", "stop", "stream", "response_format", "tool_choice", "chat_template_kwargs"),
+)
+TRANSPORT = ("method", "url", "stream", "stream_options")  # They change no token.
+WRAPPED = "\0wrapped"  # a field that no file has
+
+
+class Chat(NamedTuple):
+    """What a chat template is given."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    arguments: dict[str, Any] | None = None
+    raw: bool = False  # a completion request, which takes no template
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """JSON, compressed: a day's log is held whole, and each request is needed for a moment."""
+
+    digest: str
+    characters: int
+    data: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "Packed":
+        text = as_text(json.dumps(value, ensure_ascii=False, default=str))
+        data = text.encode()
+        return cls(hashlib.sha256(data).hexdigest()[:16], len(text), zlib.compress(data, 1))
+
+    def open(self) -> Any:
+        return json.loads(zlib.decompress(self.data))
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    request: Packed  # a Chat
+    limit: int | None  # its own, in output tokens
+    answer: Packed | None  # a Message
+    cut: bool  # whether the answer ended without a stop token
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(*self.request.open())
+
+
+def unwrapped(row: Any) -> Any:
+    """A batch file's line, or a request with its response, with the body's fields beside the others."""
+    for name in WRAPPERS if isinstance(row, dict) else ():
+        body = parsed(row.get(name))
+        if isinstance(body, dict) and not body.keys().isdisjoint(("messages", "prompt", "body")):
+            return unwrapped({k: v for k, v in row.items() if k != name} | body | {WRAPPED: True})
+    return row
+
+
+def is_body(record: Record) -> bool:
+    """Datasets have a `model` column too, so beside a `prompt` that alone shows little."""
+    if WRAPPED in record.fields:
+        return True
+    # A table's cells are all text, so its `temperature` column may be anything.
+    has_parameter = any(not isinstance(record.peek(name), str | None) for name in PARAMETERS)
+    if record.peek("messages") is not None:
+        return has_parameter or record.peek("model") is not None
+    return "prompt" in record.fields and (has_parameter or record.fields.keys() == {"model", "prompt"})
+
+
+def has_tools(record: Record, messages: list[Message]) -> bool:
+    tools = parsed(record.peek("tools") or record.peek("functions"))
+    declared = isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
+    return declared or any("tool_calls" in each or each["role"] == "tool" for each in messages)
+
+
+def read_request(record: Record, prompt: list[Any], config: DatasetConfig) -> tuple[Logged, str] | None:
+    """The request and its last user message, unless the row is a conversation for the model to continue."""
+    body, remarks = is_body(record), record.remarks.copy()
+    has_roles = any(isinstance(item, dict) for item in prompt)
+    messages = read_messages(prompt if has_roles else [{"role": "user", "content": prompt[:1]}], remarks)
+    if config.history == "auto" and not (body or has_tools(record, messages)):
+        return None
+    raw = body and not has_roles and record.took("prompt")
+    if not has_roles and len(prompt) > 1 and not raw:
+        record.remarks.append((Remark.UNRECORDED, "lists of the user's turns"))
+        return None
+    record.remarks[:] = [each for each in remarks if each[0] is not Remark.NO_ROLES]
+    if raw:
+        record.remarks.append((Remark.RAW, "completion requests"))
+    if raw and len(prompt) > 1:
+        record.remarks.append((Remark.PART, "a request's prompts after its first"))
+    answer, cut = read_response(record, record.remarks)
+    if not answer and len(messages) > 1 and messages[-1]["role"] == "assistant":
+        answer = messages.pop()
+    if not any(each["content"].strip() for each in messages):
+        raise InvalidRowError("has an empty prompt. Fill it in or set dataset.field")
+
+    arguments = parsed(record.take("chat_template_kwargs"))
+    if not isinstance(arguments, dict | None):
+        raise InvalidRowError("has chat_template_kwargs that are not a JSON object. Mend them")
+    tools = None if raw else read_tools(record.take("tools", "functions")) or None
+    chat = Chat(
+        with_preface(_with_system(record, messages, config), config.instruction), tools, arguments, raw
+    )
+    for name in TRANSPORT:
+        record.take(name)
+    if model := as_text(record.take("model")):
+        record.remarks.append((Remark.MODELS, model))
+    if config.turns and sum(each["role"] == "user" for each in messages) > config.turns:
+        record.remarks.append((Remark.UNAPPLIED, "dataset.turns"))
+    question = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
+    return Logged(Packed.of(chat), _limit(record), Packed.of(answer) if answer else None, cut), question
+
+
+def _with_system(record: Record, messages: list[Message], config: DatasetConfig) -> list[Message]:
+    if config.system is None and messages[0]["role"] in SYSTEM_ROLES:
+        return messages
+    own = record.take(*SYSTEM_FIELDS)
+    system = own if config.system is None else config.system
+    others = [each for each in messages if config.system is None or each["role"] not in SYSTEM_ROLES]
+    return read_messages([{"role": "system", "content": system}] if system else [], record.remarks) + others
+
+
+def _limit(record: Record) -> int | None:
+    # A table holds 64 as text, and pandas as 64.0 where another row has no limit.
+    limit = as_text(record.take(*LIMITS)).strip().removesuffix(".0")
+    if limit in ("", "-1"):  # llama.cpp's "no limit"
+        return None
+    if not (limit.isdecimal() and len(limit) < 20 and int(limit)):
+        raise InvalidRowError(f"has the token limit {limit!r:.40}. Give a whole number above 0")
+    return int(limit)
