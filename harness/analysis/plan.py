@@ -1,8 +1,10 @@
 """What `python -m harness.plan` stores beside a run's cells, and how it stands against them."""
 
+import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from pydantic import TypeAdapter
 
 from harness.analysis import metrics, store
 from harness.analysis.ranking import contenders
+from harness.errors import UserError
 
 PLAN_FILE = "plan/plan.json"
 
@@ -103,8 +106,36 @@ def best_of(candidates: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return ranked(candidates).drop_duplicates(keys)
 
 
+@contextmanager
+def sealing(path: Path) -> Iterator[Path]:
+    """As `store.replacing`, and then the file's checksum is stored beside it."""
+    with store.replacing(path) as staging:
+        yield staging
+        seal_of(path).unlink(missing_ok=True)
+    with store.replacing(seal_of(path)) as staging:
+        staging.write_bytes(_checksum(path))
+
+
+def seal_of(path: Path) -> Path:
+    """Hidden, so that no pattern for the files themselves matches it. The first release wrote none."""
+    return path.with_name(f".{path.name}.sha256")
+
+
+def is_damaged(path: Path) -> bool:
+    return seal_of(path).exists() and path.exists() and seal_of(path).read_bytes() != _checksum(path)
+
+
+def check_seal(path: Path) -> None:
+    if is_damaged(path):
+        raise UserError(f"{path} has changed since it was stored. Restore it, or run the plan again.")
+
+
+def _checksum(path: Path) -> bytes:
+    return f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n".encode()
+
+
 def write_plan(output_dir: Path, plan: StoredPlan) -> None:
-    with store.replacing(output_dir / PLAN_FILE) as staging:
+    with sealing(output_dir / PLAN_FILE) as staging:
         staging.write_bytes(_STORED.dump_json(plan) + b"\n")
 
 
@@ -114,6 +145,7 @@ def read_plan(output_dir: Path, summary: pd.DataFrame, conversations: pd.DataFra
     if not path.exists():
         return None
     with store.reading(path):
+        check_seal(path)
         content = json.loads(path.read_bytes())
         store.check_version(content, path)
         stored = _STORED.validate_python(content)

@@ -10,12 +10,13 @@ from pydantic.dataclasses import dataclass
 
 from harness.config import Cell, structure
 from harness.config.composer import Composer, uses_launcher
-from harness.config.schema import CLOSED, ENGINE, Count, Text
+from harness.config.schema import CLOSED, ENGINE, Text
 from harness.config.sweep import BASELINE, Sweep, expand
 from harness.errors import UserError
 
 EVERY_STRATEGY = "strategy=draft,ngram,medusa,eagle3"
 DEFAULT_DEPTH = 6
+MOST_DEPTH, MOST_SIZES = 32, 32
 
 
 @dataclass(frozen=True, config=CLOSED)
@@ -23,8 +24,8 @@ class PlanConfig:
     """conf/plan.yaml describes each key."""
 
     max_nodes: Annotated[int, Field(strict=True, ge=1, le=256)]
-    batch_sizes: tuple[Count, ...]
-    confirm: Annotated[int, Field(strict=True, ge=0)]
+    batch_sizes: tuple[Annotated[int, Field(strict=True, ge=1, le=4096)], ...]
+    confirm: Annotated[int, Field(strict=True, ge=0, le=100)]
     costs: Text | None
 
 
@@ -66,7 +67,12 @@ def read_command(composer: Composer) -> Command:
     _check(sweep)
     default_tree = composer.compose([]).hydra.runtime.choices.tree
     named = "tree" in given or any(cell.tree and cell.tree.name != default_tree for cell in sweep.cells)
-    return Command(sweep, options, named)
+    command = Command(sweep, options, named)
+    if command.depth > MOST_DEPTH:
+        raise UserError(f"A plan searches to a depth of {MOST_DEPTH} at most. Lower draft_length.")
+    if len(command.batch_sizes) > MOST_SIZES:
+        raise UserError(f"A plan times {MOST_SIZES} batch sizes at most. Give fewer, such as powers of two.")
+    return command
 
 
 def _check(sweep: Sweep) -> None:

@@ -1,5 +1,6 @@
 """What a round costs: a table of times, and interpolation between its rows."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,14 @@ import pandas as pd
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
-from harness.analysis import store
+from harness.analysis.plan import sealing
 from harness.analysis.tables import csv_text
 from harness.errors import UserError
 
 VERIFY = "verify"
 COLUMNS = ("step", "batch_size", "context", "depth", "nodes", "ms")
-Size = Annotated[int, Field(ge=0)]
+MOST_BYTES = 2**20
+Size = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 @dataclass(frozen=True, config=ConfigDict(allow_inf_nan=False))
@@ -24,7 +26,7 @@ class Cost:
     """The time of one step of a round, for the whole batch."""
 
     step: Annotated[str, Field(min_length=1)]  # VERIFY, which is all but the drafting, or a drafter's name
-    batch_size: Annotated[int, Field(ge=1)]
+    batch_size: Annotated[int, Field(ge=1, lt=2**31)]
     context: Size
     depth: Size  # unused for VERIFY
     nodes: Size  # without the root, so VERIFY of 0 nodes is a step of plain decoding
@@ -69,7 +71,7 @@ def _between(rows: Sequence[Cost], point: dict[str, float], nearest: set[str]) -
 
 
 def write_costs(path: Path, costs: Costs) -> None:
-    with store.replacing(path) as staging:
+    with sealing(path) as staging:
         table = pd.DataFrame(map(vars, costs.rows), columns=COLUMNS)
         staging.write_text(csv_text(table), encoding="utf-8")
 
@@ -77,7 +79,11 @@ def write_costs(path: Path, costs: Costs) -> None:
 def read_costs(path: str | Path) -> Costs:
     layout = f"Give a UTF-8 CSV file with the columns {', '.join(COLUMNS)}; see docs/planning.md."
     try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise UserError(f"{path} is over {MOST_BYTES:,} bytes. Keep one row for each point, its mean.")
+        table = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False, index_col=False)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read plan.costs={path}: {error}\n{layout}") from error
     table.columns = table.columns.str.strip().str.lower()

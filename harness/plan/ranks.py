@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from harness.analysis import store
+from harness.analysis.plan import check_seal, sealing
 
 UNRANKED = -1
 """For a token that the drafter did not offer, for any below it, and past the end of the output."""
@@ -48,13 +49,14 @@ def write_ranks(path: Path, turns: Sequence[RankedTurn]) -> None:
     rows = [vars(t) | {"ranks": t.ranks.tolist(), "offered": t.offered.tolist()} for t in turns]
     header = {"format_version": store.FORMAT_VERSION, "depth": turns[0].ranks.shape[1]}
     table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata({"specsweep": json.dumps(header)}))
-    with store.replacing(path) as staging:
-        pq.write_table(table, staging, compression="zstd")
+    with sealing(path) as staging:
+        pq.write_table(table, staging, compression="zstd", write_page_checksum=True)
 
 
 def read_ranks(path: str | Path) -> list[RankedTurn]:
     path = Path(path)
-    with store.reading(path), pq.ParquetFile(path) as file:
+    with store.reading(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        check_seal(path)
         header = json.loads((file.schema_arrow.metadata or {}).get(b"specsweep", "null"))
         store.check_version(header, path)
         rows = store.known_rows(file.read(use_threads=False), _SCHEMA)

@@ -16,11 +16,6 @@ from spec_kernels import Layout
 PROMPT_CHUNK = 512
 
 
-def can_replay(drafter: Drafter) -> bool:
-    """A drafter with its own `propose` need not fill the tree that it is given."""
-    return drafter.replayable and type(drafter).propose is Drafter.propose
-
-
 @torch.inference_mode()
 def record(
     target: Model,

@@ -1,5 +1,6 @@
 """The part of a plan that needs models: each drafter's ranks and costs, from the folder or made anew."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from harness.analysis.plan import is_damaged, seal_of
 from harness.engine import Completion, Drafter, Engine, Shape
 from harness.engine.shapes import sparse
 from harness.engine.verifier import choose_rule
@@ -23,6 +25,8 @@ from harness.plan.record import record
 from harness.plan.replay import Replay
 from harness.plan.round_timer import Point, RoundTimer, Setting, Subject
 from harness.plan.search import search
+
+log = logging.getLogger(__name__)
 
 MOST_SLOTS, MOST_CACHED = 16, 16_384  # requests and tokens that recording keeps in a cache at once
 
@@ -47,10 +51,17 @@ class Recorder:
     notes: list[str] = field(default_factory=list)
     left_to_measure: list[str] = field(default_factory=list)
     _completions: list[Completion] = field(default_factory=list)
+    _lasting: bool = True  # whether the costs may serve a later plan
 
     def __post_init__(self) -> None:
-        if self.costs_file.exists():
+        if self._is_stored(self.costs_file):
             self.costs = list(read_costs(self.costs_file).rows)
+
+    def _is_stored(self, path: Path) -> bool:
+        if is_damaged(path):
+            log.warning("%s has changed since it was stored, so it is made again.", path)
+            return False
+        return path.exists() and seal_of(path).exists()
 
     def record(self, name: str, parts: Parts, drafter: Drafter, report: Callable[[float], None]) -> Recording:
         job, depth = parts.job, min(self.command.depth, drafter.max_depth or self.command.depth)
@@ -58,7 +69,7 @@ class Recorder:
         path = self.costs_file.with_name(f"ranks-{name}-{job.fingerprint}.parquet")
         slots = max(job.cell.batch_size, min(MOST_SLOTS, MOST_CACHED // parts.prompts.max_length))
         slots = min(slots, len(parts.prompts.first_turns))
-        if not path.exists():
+        if not self._is_stored(path):
             self._completions = self._completions or _decode(parts, slots)
             write_ranks(path, record(parts.target, drafter, self._completions, depth, slots, report))
         self.files.append(path)
@@ -99,6 +110,10 @@ class Recorder:
         if rows:
             self.costs += on_scale_of(self.costs, rows)
             write_costs(self.costs_file, Costs(self.costs))
+        # Memory may be free and a capture may succeed next time, and the file could not say what went wrong.
+        self._lasting &= not notes and {row.batch_size for row in rows} == reaches.keys()
+        if not self._lasting:
+            seal_of(self.costs_file).unlink(missing_ok=True)
         release_memory()
 
 

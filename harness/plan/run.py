@@ -12,12 +12,13 @@ from harness.analysis.plan import PLAN_FILE, Candidate
 from harness.config import Cell
 from harness.config.composer import Composer
 from harness.config.sweep import baseline_of
-from harness.engine.shapes import DEFAULT_WIDTH, FixedShape
+from harness.engine import Drafter
+from harness.engine.shapes import DEFAULT_WIDTH, FixedShape, chain
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import folder
 from harness.experiment.inputs import digest
 from harness.experiment.jobs import Job, drafter_key, make_jobs
-from harness.experiment.loader import Loader
+from harness.experiment.loader import Loader, Parts
 from harness.experiment.memory import is_out_of_memory
 from harness.experiment.names import name_drafters
 from harness.experiment.progress import progress_bar, quiet_loading, say
@@ -26,8 +27,8 @@ from harness.plan import choice
 from harness.plan.config import Command
 from harness.plan.costs import Costs, read_costs
 from harness.plan.outcome import clear_outcome, write_outcome
-from harness.plan.record import can_replay
 from harness.plan.recorder import Recorder, Recording
+from harness.runners.engine import EngineRunner
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +42,8 @@ def run_plan(composer: Composer, command: Command) -> Results:
     with folder.claim(sweep.output_dir):
         store.update_manifest(sweep.output_dir, {})
         # Named for all that its times depend on, so that a resumed plan takes them up and no other does.
-        key = digest(
-            [job.fingerprint for job in (*leads.values(), *asked)],
-            command.batch_sizes,
-            command.options.max_nodes,
-        )
+        extent = command.batch_sizes, command.run_sizes, command.named_trees, command.options.max_nodes
+        key = digest([job.fingerprint for job in (*leads.values(), *asked)], extent)
         recorder = Recorder(command, (sweep.output_dir / PLAN_FILE).with_name(f"costs-{key}.csv"))
         recordings = [
             recording
@@ -100,7 +98,7 @@ def _recording(
     try:
         parts = loader.prepare(job)
         drafter = parts.new_drafter()
-        if drafter is None or not can_replay(drafter):
+        if drafter is None or not _can_replay(parts, drafter):
             recorder.left_to_measure.append(name)
             raise IncompatibleError("It is not replayable, so it is measured with the tree that you gave.")
         say(console, f"Recording {name}", "dim")
@@ -124,6 +122,18 @@ def _recording(
     recorder.notes.append(f"{name} is not planned. {reason}")
     say(console, f"Warning: {recorder.notes[-1]}", "yellow")
     return None
+
+
+def _can_replay(parts: Parts, drafter: Drafter) -> bool:
+    """A drafter with its own `propose` need not fill the tree that it is given.
+
+    The runner tries another instance, as for a cell: it checks the answers, and finds any hidden memory.
+    """
+    if not drafter.replayable or type(drafter).propose is not Drafter.propose:
+        return False
+    depth = parts.job.cell.draft_length or 1
+    job = replace(parts.job, shape=chain(min(depth, drafter.max_depth or depth)))
+    return not EngineRunner(replace(parts, job=job)).remembers
 
 
 def _cells(

@@ -1,21 +1,27 @@
 """`python -m harness.plan`, on the tiny target."""
 
+import itertools
 import json
 import shlex
 import shutil
+import sys
 from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import harness
 from harness.analysis import plan_text
 from harness.analysis.plan import Plan
 from harness.config.composer import quote
+from harness.errors import UserError
 from harness.experiment import sweep
 from harness.export import __main__ as export
 from harness.plan import measure_costs, recorder
 from harness.plan.__main__ import main
 from harness.plan.costs import read_costs
+from harness.plan.ranks import read_ranks
 from harness.plan.round_timer import RoundTimer
 from tests.tiny import CONFORMANCE
 
@@ -157,12 +163,17 @@ def test_a_batch_size_that_does_not_fit_costs_no_other(tmp_path, undrawn, monkey
                 raise MemoryError
             return super().round_ms(setting, point)
 
+    asked = itertools.count()
     monkeypatch.setattr(recorder, "RoundTimer", Small)
+    monkeypatch.setattr(recorder, "fits", lambda *_: refuses != "the system" or next(asked) > 0)
     line = "strategy=medusa draft_length=1 plan.max_nodes=2 plan.confirm=0 dataset.limit=2"
-    planned = plan(tmp_path, f"{line} plan.batch_sizes=[2,{10**9 if refuses == 'the system' else 4}]").plan
+    planned = plan(tmp_path, f"{line} plan.batch_sizes=[2,4]").plan
     assert set(planned.candidates["batch_size"]) == {1, 2}
     assert planned.stored.notes[0] == "In timing medusa: A capture failed."
     assert "memory ran out" in planned.stored.notes[1]
+    monkeypatch.setattr(recorder, "RoundTimer", RoundTimer)
+    again = plan(tmp_path, f"{line} plan.batch_sizes=[2,4]").plan
+    assert set(again.candidates["batch_size"]) == {1, 2, 4} and not again.stored.notes
 
 
 def test_all_drafters_are_priced_against_one_plain_step(tmp_path, undrawn):
@@ -171,6 +182,65 @@ def test_all_drafters_are_priced_against_one_plain_step(tmp_path, undrawn):
     rows = read_costs(next((tmp_path / "plan").glob("costs-*"))).rows
     plain = [(row.context, row.ms) for row in rows if not row.nodes]
     assert len(plain) == 2 * len(set(plain)) > 0
+
+
+def test_damaged_ranks_and_costs_are_made_again_and_a_damaged_plan_is_refused(tmp_path, undrawn, caplog):
+    line = (
+        "strategy=ngram draft_length=2 plan.max_nodes=2 plan.confirm=0 plan.batch_sizes=[1] dataset.limit=2"
+    )
+    first = plan(tmp_path, line).plan.candidates
+    ranks, costs = (next(tmp_path.glob(f"plan/{name}-*")) for name in ("ranks", "costs"))
+    table = pq.read_table(ranks)
+    zeros = [[[0, 0]] * len(rows) for rows in table["ranks"].to_pylist()]
+    pq.write_table(table.set_column(4, table.field("ranks"), pa.array(zeros, table["ranks"].type)), ranks)
+    costs.write_text(costs.read_text() + "verify,1,20,0,0,999999\n")
+    with pytest.raises(UserError, match="has changed since it was stored"):
+        read_ranks(ranks)
+    again = plan(tmp_path, line).plan.candidates
+    assert list(again["accepted_length"]) == list(first["accepted_length"])
+    assert "999999" not in costs.read_text() and caplog.text.count("so it is made again") == 2
+    stored = tmp_path / "plan" / "plan.json"
+    stored.write_text(stored.read_text().replace('"predicted":', '"predicted":1'))
+    with pytest.raises(UserError, match=r"plan\.json has changed"):
+        harness.load(tmp_path)
+
+
+PLUG_IN = """from strategies.ngram import NGram
+from {name}_settings import LONGEST
+
+class Mine(NGram):
+    {body}
+
+    def __init__(self, target):
+        super().__init__(target, LONGEST, LONGEST)
+"""
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    def write(name, body, longest=1):
+        (tmp_path / "strategy").mkdir(exist_ok=True)
+        (tmp_path / "strategy" / f"{name}.yaml").write_text(f"_target_: {name}.Mine\n")
+        (tmp_path / f"{name}.py").write_text(PLUG_IN.format(name=name, body=body))
+        (tmp_path / f"{name}_settings.py").write_text(f"LONGEST = {longest}\n")
+        for module in (name, f"{name}_settings"):  # as in a new process
+            monkeypatch.delitem(sys.modules, module, raising=False)
+        options = "draft_length=1 plan.max_nodes=1 plan.confirm=0 plan.batch_sizes=[1]"
+        return plan(tmp_path / "out", f"strategy={name} {options} --config-dir {tmp_path}").plan
+
+    monkeypatch.syspath_prepend(tmp_path)
+    return write
+
+
+def test_editing_what_a_plug_in_imports_records_and_times_it_again(plug_in, undrawn):
+    before, after = (plug_in("edited", "replayable = True", longest) for longest in (1, 30))
+    assert before.best.accepted_length > after.best.accepted_length
+    assert not set(before.stored.files) & set(after.stored.files)
+
+
+def test_a_drafter_that_only_inherits_replayable_may_have_memory_so_it_is_measured(plug_in, undrawn, capsys):
+    assert plug_in("heir", "pass") is None
+    assert "not replayable" in capsys.readouterr().out
 
 
 def test_named_trees_run_and_rejection_sampling_is_an_estimate(server, tmp_path, undrawn):
@@ -216,6 +286,10 @@ def test_a_drafter_that_is_not_replayable_is_measured(tmp_path, undrawn, monkeyp
     [
         ("plan.nodes=3", "no key plan.nodes"),
         ("plan.max_nodes=0", "plan.max_nodes=0"),
+        ("plan.confirm=1000000", "plan.confirm=1000000"),
+        ("plan.batch_sizes=[1000000000]", "4096"),
+        (f"plan.batch_sizes=[{','.join(map(str, range(1, 99)))}]", "32 batch sizes at most"),
+        ("draft_length=1000", "depth of 32 at most"),
         ("plan.confirm=1,2", "several values"),
         ("plan.costs=nowhere.csv", "Cannot read plan.costs"),
         ("strategy=baseline", "no tree to plan"),

@@ -67,6 +67,7 @@ def test_a_file_as_people_save_it(costs_from, saved):
         (CLEAN.replace(",", ";"), "semicolons"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("", "columns"),
+        pytest.param(CLEAN + "verify,1,100,,0,10\n" * 60_000, "bytes", id="huge"),
         (CLEAN.replace(",ms", ",seconds"), "ms column"),
         (CLEAN.replace(",14", ",fast"), "Row 2 .* ms='fast'"),
         (CLEAN.replace(",14", ",14,5"), "Row 2|line 3"),
