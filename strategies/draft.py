@@ -8,8 +8,10 @@ from torch.nn import functional as F
 
 from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.engine.attention import chain_layout
+from harness.engine.checkpoint import WEIGHTS, read_config
 from harness.engine.loading import adopt, read_model
-from harness.errors import IncompatibleError
+from harness.errors import IncompatibleError, UserError
+from harness.sources import local_path
 from strategies.quantize import check_scheme, quantize_linears
 
 
@@ -36,6 +38,12 @@ class DraftModel(Drafter):
         )
         self.notes += self.model.notes
         self.context_limit = self.model.context_limit
+
+    @staticmethod
+    def check_checkpoint(path: str) -> None:
+        read_config(path)
+        if (folder := local_path(path)).is_dir() and not any(next(folder.glob(p), None) for p in WEIGHTS):
+            raise UserError(f"{path} holds no weights. Give the folder or hub id of a whole draft model.")
 
     def allocate(self, slots: int, capacity: int) -> None:
         self._cache = self.model.new_cache(slots, capacity)

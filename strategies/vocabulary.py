@@ -1,5 +1,6 @@
 """Reduced vocabularies, and output heads borrowed from the target."""
 
+import torch
 from torch import Tensor, nn
 
 from harness.engine import Model
@@ -21,20 +22,25 @@ def borrowed_head(target: Model, ids: Tensor | None) -> nn.Module:
     return head
 
 
-def check_ids(path: str, ids: Tensor, target: Model) -> None:
-    if ids.ndim != 1 or ids.is_floating_point() or len(ids.unique()) < len(ids) or ids.min() < 0:
+def check_ids(path: str, ids: Tensor | None) -> None:
+    if ids is None:
+        return
+    if ids.ndim != 1 or ids.is_floating_point() or not 0 < len(ids.unique()) == len(ids) or ids.min() < 0:
         raise UserError(f"The draft vocabulary of {path} is not a list of distinct ids. Export it again.")
-    if ids.max() >= target.vocab_size:
-        raise other_target(path, target, "largest token id", int(ids.max()), target.vocab_size - 1)
+
+
+def check_vocabulary(path: str, ids: Tensor | None, target: Model) -> Tensor | None:
+    """A draft vocabulary on the target's device, or None if it is the target's own."""
+    if ids is None or torch.equal(ids.long(), torch.arange(target.vocab_size)):
+        return None
+    largest = int(ids.max())
+    check_size(path, target, "largest token id", max(largest, target.vocab_size - 1), target.vocab_size - 1)
+    return ids.to(target.device, torch.long)
 
 
 def check_size(path: str, target: Model, what: str, found: int, wanted: int) -> None:
     if found != wanted:
-        raise other_target(path, target, what, found, wanted)
-
-
-def other_target(path: str, target: Model, what: str, found: int, wanted: int) -> IncompatibleError:
-    return IncompatibleError(
-        f"{path} was made for another target: its {what} is {found}, and that of {target.path} is {wanted}. "
-        "Use a drafter made for this target, or train one with `python -m harness.train`."
-    )
+        raise IncompatibleError(
+            f"{path} was made for another target: its {what} is {found}, and that of {target.path} is "
+            f"{wanted}. Use a drafter made for this target, or train one with `python -m harness.train`."
+        )

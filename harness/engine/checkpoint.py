@@ -1,9 +1,8 @@
 """Checking a checkpoint's files, and reading them whole or not at all."""
 
 import json
-import logging
 import zipfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -12,12 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from harness.errors import UserError
 from harness.sources import ADAPTER_CONFIG, local_path, locate, revision_of
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 """Of the drafters that we write, under the config key `specsweep_format`."""
@@ -28,15 +24,12 @@ ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin
 # transformers takes a generation config that it can't parse for an absent one.
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
 OLD_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "vocab.json")
+MAX_CHECKSUMMED = 2**32  # bytes: more than any drafter's head, and less than a large model's shard
 MAX_NESTING = 50  # Published files use about six levels. Copying a config overflows the stack at hundreds.
-BOOKKEEPING_KEYS = frozenset(
-    {*PreTrainedConfig().to_dict(), "torch_dtype", "auto_map", "use_cache", "specsweep_format"}
-    | {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
-)
 
 
 def check_files(path: str, revision: str | None = None) -> None:
-    """Refuses a checkpoint whose files are visibly damaged, or hold an adapter. No tensor is read.
+    """Refuses a checkpoint whose files are visibly damaged, or hold an adapter.
 
     Of a hub id, only the files that have been downloaded are looked at.
     """
@@ -77,11 +70,6 @@ def read_config(path: str) -> dict[str, Any]:
             "It needs a newer specsweep. Upgrade to read it."
         )
     return config
-
-
-def warn_unknown_keys(path: str, config: Mapping[str, Any], known: Collection[str]) -> None:
-    if unknown := sorted(config.keys() - known - BOOKKEEPING_KEYS):
-        log.warning("%s: config keys that we don't know, and ignore: %s", path, ", ".join(unknown))
 
 
 def read_tensors(path: str, names: Sequence[str] = MODEL_FILES, prefix: str = "") -> dict[str, Tensor]:
@@ -143,11 +131,21 @@ def _check_weights(file: Path) -> None:
         if file.suffix == ".safetensors":
             safe_open(file, "pt")
         elif file.suffix in (".bin", ".pt") and b"PK\3\4".startswith(head[:4]):  # as torch.save writes
-            zipfile.ZipFile(file).close()
+            _check_archive(file)
+        elif file.name.startswith(("pytorch_model", "medusa_lm_head")):
+            _read_file(file)  # torch's older format has no index to check.
     except (OSError, SafetensorError, zipfile.BadZipFile) as error:
         raise UserError(
             f"{file} is truncated or damaged ({error}). Restore it, or download it again."
         ) from error
+
+
+def _check_archive(file: Path) -> None:
+    """torch.load ignores the checksums that torch.save writes, unless that was told to leave them at 0."""
+    with zipfile.ZipFile(file) as archive:
+        summed = all(entry.CRC or not entry.file_size for entry in archive.infolist())
+        if summed and file.stat().st_size < MAX_CHECKSUMMED and (entry := archive.testzip()):
+            raise zipfile.BadZipFile(f"{entry} fails its checksum")
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -191,7 +189,7 @@ def _read_file(file: Path) -> dict[str, Tensor]:
         if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
             raise UnpicklingError("it is no flat mapping from names to tensors")
         return tensors
-    except (OSError, RuntimeError, EOFError, SafetensorError, UnpicklingError) as error:
+    except Exception as error:  # Unpickling damaged bytes can raise anything.
         raise UserError(
             f"{file} is truncated, or holds more than plain tensors ({str(error).partition(chr(10))[0]}). "
             "Download it again, or save it as safetensors."

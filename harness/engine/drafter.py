@@ -56,6 +56,10 @@ class Drafter:
         self.notes: list[str] = []
         """Fallbacks and caveats, for the cell to record."""
 
+    @staticmethod
+    def check_checkpoint(path: str) -> None:
+        """Raise UserError if its `path` is damaged. A sweep asks before its first cell, without a target."""
+
     def allocate(self, slots: int, capacity: int) -> None:
         """Make room for `slots` requests, each of `capacity` tokens and tree entries."""
 

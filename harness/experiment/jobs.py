@@ -53,6 +53,9 @@ def make_jobs(sweep: Sweep, inputs: Inputs | None = None) -> list[Job]:
     for path, revision in dict.fromkeys(sources):
         if path:
             check_files(path, revision)
+    for cell in {(c.strategy.target, c.drafter_path): c for c in cells if c.drafter_path}.values():
+        if check := getattr(plugins.resolve(cell.strategy, "strategy"), "check_checkpoint", None):
+            check(cell.drafter_path)
     alpha = FALSE_ALARMS / max(1, sum(cell.sampling.temperature > 0 for cell in cells))
     names = dict(zip(settled, name_cells(cells), strict=True))
     return [

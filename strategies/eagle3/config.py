@@ -1,4 +1,4 @@
-"""The config.json of SafeAILab, SpecForge, speculators and ModelOpt drafters, read into one form."""
+"""The config.json of each trainer's EAGLE-3 drafters, read into one form."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -7,8 +7,7 @@ from typing import Any
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from harness.engine import FINAL, Model
-from harness.engine.checkpoint import warn_unknown_keys
+from harness.engine import Model
 from harness.errors import IncompatibleError, UserError
 from strategies.eagle3.network import Architecture
 
@@ -42,7 +41,7 @@ FIXED: dict[str, Any] = {
 KNOWN = {
     *LLAMA_KEYS,
     *FIXED,
-    TAPS,
+    *(TAPS, "target_layer_ids", "layer_ids", "num_target_layers", "num_aux_hidden_states"),
     *("num_hidden_layers", "draft_vocab_size", "target_hidden_size", "use_aux_hidden_state"),
     *("rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "layer_types"),
     *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "return_hidden_post_norm"),
@@ -50,6 +49,7 @@ KNOWN = {
     # These don't bear on decoding.
     *("speculators_config", "speculators_version", "embed_requires_grad", "has_no_defaults_at_init"),
     *("attention_dropout", "initializer_range", "pretraining_tp", "max_window_layers"),
+    *("target_model_name_or_path", "ttt_length", "step_loss_decay", "draft_num_hidden_layers"),
 }
 
 
@@ -58,34 +58,41 @@ def flatten(path: str, config: Mapping[str, Any]) -> dict[str, Any]:
     nested = {key: value for key, value in (config.get("eagle_config") or {}).items() if key != TAPS}
     layers = (config, nested, config.get("transformer_layer_config") or {})
     flat = {key: value for layer in layers for key, value in layer.items() if value is not None}
-    warn_unknown_keys(path, flat, KNOWN)
     for key, value in FIXED.items():
         if flat.get(key, value) != value:
             raise UserError(
                 f"{path} sets {key}={flat[key]}, which specsweep doesn't implement. Use another drafter."
             )
-    if missing := [key for key in SIZES if key not in flat]:
+    if missing := [key for key in SIZES if type(flat.get(key)) is not int or flat[key] < 1]:
         raise UserError(
             f"The config.json of {path} lacks {', '.join(missing)}. Give an EAGLE-3 drafter's path."
         )
     return flat
 
 
-def default_taps(layers: int) -> list[int]:
-    return sorted([2, layers // 2, layers - 3])
-
-
 def choose_taps(
-    path: str, config: Mapping[str, Any], target: Model, override: Sequence[int] | None
+    path: str, config: Mapping[str, Any], target: Model, override: Sequence[int] | None, notes: list[str]
 ) -> tuple[int, ...]:
-    """Block boundaries. Nested ids count block outputs, unless they can only be boundaries."""
+    """Block boundaries, from the first key that has some. Ids that count block outputs are one less."""
     layers = target.layer_count
-    if config.get("use_aux_hidden_state") is False:
-        return (FINAL,)
-    taps = override or config.get(TAPS)
-    if not taps and (nested := config.get("eagle_config", {}).get(TAPS)):
-        taps = nested if nested[0] == 2 or layers in nested else [index + 1 for index in nested]
-    taps = sorted(taps or default_taps(layers))
+    given = {
+        TAPS: (config.get(TAPS), 0),
+        f"eagle_config.{TAPS}": (nested := config.get("eagle_config", {}).get(TAPS), 1),
+        "target_layer_ids": (config.get("target_layer_ids"), 1),
+        "layer_ids": (config.get("layer_ids"), 0),
+    }
+    found = {}
+    for key, (ids, shift) in {} if override else given.items():
+        if ids and not (isinstance(ids, list) and all(type(index) is int for index in ids)):
+            raise UserError(f"The {key} of {path} is {ids!r}, not a list of layers. Set strategy.taps.")
+        if ids:  # Nested ids are written both ways, so we go by what they can only be.
+            boundaries = ids is nested and (ids[0] == 2 or layers in ids)
+            found[key] = sorted(ids if boundaries else (index + shift for index in ids))
+    taps = sorted(override or next(iter(found.values()), [2, layers // 2, layers - 3]))
+    if any(each != taps for each in found.values()):
+        notes.append(
+            f"The keys of {path} name different taps, {found}. The first is used; see strategy.taps."
+        )
     if not all(type(tap) is int and 0 <= tap <= layers for tap in taps):
         raise IncompatibleError(
             f"{path} taps the block boundaries {taps}, and those of {target.path} run from 0 to {layers}. "
@@ -96,41 +103,33 @@ def choose_taps(
 
 
 def architecture(
-    config: Mapping[str, Any], taps: Sequence[int], tensors: Collection[str] = ()
+    config: Mapping[str, Any],
+    tap_count: int,
+    tap_size: int,
+    tensors: Collection[str] = (),
+    rope_theta: float | None = None,
 ) -> Architecture:
-    """The servers disagree on which projections `bias` applies to, so for that flag the tensors decide."""
-    with_bias = (
-        {name.split(".")[-2] for name in tensors if name.endswith(".bias")} if config.get("bias") else set()
-    )
-    if config.get("attention_bias"):
-        with_bias |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    heads = config["num_attention_heads"]
+    """Biases, and norms on queries and keys, are those among `tensors`."""
     # LlamaConfig wants the heads to divide the hidden size even when `head_dim` is given, so they follow.
     llama = LlamaConfig(
-        **{
-            key: config[key]
-            for key in LLAMA_KEYS
-            if key in config and not key.endswith(("heads", "head_dim"))
-        },
+        **{key: config[key] for key in LLAMA_KEYS if key in config and not key.endswith("heads")},
         num_attention_heads=1,
-        head_dim=config.get("head_dim", config["hidden_size"] // heads),
-        mlp_bias=bool(config.get("mlp_bias")) or "up_proj" in with_bias,
-        rope_parameters=_rope(config),
+        mlp_bias=config.get("mlp_bias", False),
+        rope_parameters=_rope(config) | ({} if rope_theta is None else {"rope_theta": rope_theta}),
     )
-    llama.num_attention_heads, llama.num_key_value_heads = heads, config.get("num_key_value_heads", heads)
-    slides = config.get("use_sliding_window", True)
-    kinds = config.get("layer_types") or ["sliding_attention" if slides else ""] * config.get(
-        "num_hidden_layers", 1
-    )
+    heads = llama.num_attention_heads = config["num_attention_heads"]
+    llama.num_key_value_heads = config.get("num_key_value_heads", heads)
+    kinds = config.get("layer_types") or ["sliding_attention" * config.get("use_sliding_window", True)]
     return Architecture(
         llama,
-        tap_count=0 if FINAL in taps else len(taps),
-        tap_size=config.get("target_hidden_size", llama.hidden_size),
+        tap_count,
+        tap_size,
         windows=tuple(
-            config.get("sliding_window") if kind == "sliding_attention" else None for kind in kinds
+            config.get("sliding_window") if kinds[layer % len(kinds)] == "sliding_attention" else None
+            for layer in range(config.get("num_hidden_layers", 1))
         ),
-        biased=with_bias,
-        qk_norm=config.get("model_type") == "qwen3",
+        biased={name.split(".")[-2] for name in tensors if name.endswith(".bias")},
+        qk_norm="layers.0.self_attn.q_norm.weight" in tensors,
         norm_before_residual=config.get("norm_before_residual", False),
         norm_before_fc=config.get("norm_before_fc", False),
         fc_norm=config.get("fc_norm", False),
@@ -139,9 +138,11 @@ def architecture(
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Multimodal RoPE gives text one position on all of its axes, which is plain RoPE."""
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     for given in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
-        rope |= given | ({"rope_type": given["type"]} if "type" in given else {})
+        rope |= given | ({"rope_type": given["type"]} if given.get("type") not in (None, "mrope") else {})
+    rope = {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
     kind = rope.setdefault("rope_type", "default")
     if kind not in ("default", *ROPE_INIT_FUNCTIONS) or rope.get("partial_rotary_factor", 1) != 1:
         raise UserError(

@@ -10,7 +10,9 @@ from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.engine.attention import chain_layout
 from harness.engine.cache import Geometry, KVCache
 from spec_kernels import Layout
-from strategies.eagle3.reader import read
+from strategies.eagle3.reader import Eagle3Checkpoint, read, read_network
+from strategies.eagle3.untrained import mend
+from strategies.layout import announce
 
 
 class Eagle3(Drafter):
@@ -30,12 +32,24 @@ class Eagle3(Drafter):
         taps: Sequence[int] | None = None,
         rope_theta: float | None = None,
         norm_output: bool | None = None,
+        keep_untrained: bool = False,
     ) -> None:
         super().__init__(target)
         self.checkpoint = read(path, target, taps, rope_theta, norm_output)
         self.taps = self.checkpoint.taps
         self._spec = self.checkpoint.network.spec
         self.context_limit = self._spec.llama.max_position_embeddings
+        if not keep_untrained:
+            self._use(mend(path, self.checkpoint, target, self._use))
+        self.notes += announce(self.checkpoint.notes)
+
+    @staticmethod
+    def check_checkpoint(path: str) -> None:
+        read_network(path)
+
+    def _use(self, checkpoint: Eagle3Checkpoint) -> Drafter:
+        self.checkpoint = checkpoint
+        return self
 
     def allocate(self, slots: int, capacity: int) -> None:
         llama, target = self._spec.llama, self.target

@@ -1,23 +1,25 @@
-"""Reads an EAGLE-3 checkpoint of any layout, for one target."""
+"""Reads an EAGLE-3 checkpoint of any layout, and fits it to one target."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness.engine import Model
+from harness.engine import FINAL, Model
 from harness.engine.checkpoint import assign, read_config, read_tensors
 from harness.engine.linear import prepare
-from harness.errors import UserError
-from strategies.eagle3.config import architecture, choose_taps, flatten
+from harness.errors import IncompatibleError, UserError
+from strategies.eagle3.config import KNOWN, architecture, choose_taps, flatten
 from strategies.eagle3.fusion import fuse_network
 from strategies.eagle3.network import Network
-from strategies.vocabulary import borrowed_head, check_ids, check_size
+from strategies.layout import config_notes, rename
+from strategies.vocabulary import borrowed_head, check_ids, check_size, check_vocabulary
 
-log = logging.getLogger(__name__)
+FIRST_PARTS = r"midlayer|layers\.\d+|fc|fc_norm|input_norm|norm|embed_tokens|lm_head|d2t|t2d|draft_id_to_\w+"
+ALIASES = {r"^midlayer\.": "layers.0.", "^draft_id_to_target_id$": "d2t"}
 
 
 @dataclass(frozen=True)
@@ -27,74 +29,111 @@ class Eagle3Checkpoint:
     head: nn.Module
     token_ids: Tensor | None  # [Vd]: the target's id for each of the head's outputs
     taps: tuple[int, ...]
+    notes: list[str]
+
+
+def read_network(
+    path: str, rope_theta: float | None = None
+) -> tuple[Network, dict[str, Any], Tensor | None, list[str]]:
+    """All that needs no target: the network, its config, its draft vocabulary and notes."""
+    config = flatten(path, read_config(path))
+    tensors = rename(path, read_tensors(path), FIRST_PARTS, ALIASES)
+    if "fc.weight" in tensors and "layers.0.hidden_norm.weight" not in tensors:
+        raise UserError(f"{path} has no hidden_norm, like EAGLE-1 or DFlash. Give an EAGLE-3 drafter's path.")
+    token_ids = _token_ids(path, tensors.pop("d2t", None), tensors.pop("t2d", None))
+    measured = _measure(config, tensors, token_ids)
+    notes = config_notes(path, config, KNOWN, measured)
+    config |= measured
+    hidden, outputs = config["hidden_size"], config["draft_vocab_size"]
+    if token_ids is None and outputs != config["vocab_size"]:
+        raise UserError(f"{path} has an output head of {outputs} tokens, and no d2t. Export it again.")
+
+    inputs = tensors["fc.weight"].shape[-1] if "fc.weight" in tensors else 3 * hidden
+    size = gcd(inputs, len(tensors.get("fc_norm.0.weight", ())) or config.get("target_hidden_size", hidden))
+    count = inputs // size if config.get("use_aux_hidden_state", True) else 0
+    with torch.device("meta"):
+        network = Network(architecture(config, count, size, tensors, rope_theta))
+        if "embed_tokens.weight" in tensors:
+            network.embed_tokens = nn.Embedding(config["vocab_size"], hidden)
+        if "lm_head.weight" in tensors:
+            network.lm_head = nn.Linear(hidden, outputs, bias="lm_head.bias" in tensors)
+    assign(network, tensors, path)
+    return network, config, token_ids, notes
 
 
 def read(
     path: str, target: Model, taps: Sequence[int] | None, rope_theta: float | None, norm_output: bool | None
 ) -> Eagle3Checkpoint:
-    config = flatten(path, read_config(path))
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in read_tensors(path).items()}
-    taps = choose_taps(path, config, target, taps)
-    if "fc.weight" in tensors and "target_hidden_size" not in config and "embed_tokens.weight" in tensors:
-        config["target_hidden_size"] = tensors["fc.weight"].shape[-1] // len(taps)
-    check_size(
-        path, target, "target's hidden size", config.get("target_hidden_size", hidden), target.hidden_size
-    )
-    check_size(path, target, "vocabulary size", vocabulary, target.vocab_size)
-    token_ids = _token_ids(path, tensors.pop("d2t", None), tensors.pop("t2d", None), target)
-    outputs = vocabulary if token_ids is None else len(token_ids)
-    if config.get("draft_vocab_size", outputs) != outputs:
-        raise UserError(f"{path} sets draft_vocab_size, and has no d2t of that size. Export it again.")
+    network, config, token_ids, notes = read_network(path, rope_theta)
+    # The target's embedding and head stand in only where they are as wide.
+    whole = hasattr(network, "embed_tokens") and hasattr(network, "lm_head") and network.spec.tap_count
+    if size := config.get("target_hidden_size"):
+        check_size(path, target, "target's hidden size", size, target.hidden_size)
+    if not whole:
+        check_size(path, target, "hidden size", config["hidden_size"], target.hidden_size)
+    if token_ids is None or config["vocab_size"] != len(token_ids):  # Some configs give the draft's size.
+        check_size(path, target, "vocabulary size", config["vocab_size"], target.vocab_size)
+    layers = target.layer_count
+    check_size(path, target, "target's number of layers", config.get("num_target_layers", layers), layers)
+    token_ids = check_vocabulary(path, token_ids, target)
 
-    spec = architecture(_with_theta(config, rope_theta), taps, tensors)
-    if norm_output is not None:
-        spec = replace(spec, norm_output=norm_output)
-    elif config.get("norm_output") and "LlamaForCausalLMEagle3" in config.get("architectures", ()):
-        log.warning(
-            "%s sets norm_output, so its normalised state is fed back, as servers do. SpecForge's trainer "
-            "means something else by that key: if it trained this drafter, set strategy.norm_output=false.",
-            path,
+    taps = choose_taps(path, config, target, taps, notes) if network.spec.tap_count else (FINAL,)
+    inputs = network.spec.tap_count * network.spec.tap_size
+    if inputs not in (0, len(taps) * target.hidden_size):
+        raise IncompatibleError(
+            f"The fc of {path} reads {inputs / target.hidden_size:g} states of the size of {target.path}'s, "
+            f"and its taps are {list(taps)}. Set strategy.taps to those that it was trained on, unless it "
+            "was made for another target."
         )
-    with torch.device("meta"):
-        network = Network(spec)
-        # The target's stand in for these only where they are as wide.
-        if "embed_tokens.weight" in tensors or hidden != target.hidden_size:
-            network.embed_tokens = nn.Embedding(vocabulary, hidden)
-        if "lm_head.weight" in tensors or hidden != target.hidden_size:
-            network.lm_head = nn.Linear(hidden, outputs, bias=False)
-    assign(network, tensors, path)
+    if norm_output is not None:
+        network.spec = replace(network.spec, norm_output=norm_output)
+    elif config.get("norm_output") and "LlamaForCausalLMEagle3" in config.get("architectures", ()):
+        notes.append(
+            f"{path} sets norm_output, so its normalised state is fed back, as servers do. SpecForge's "
+            "trainer means something else by it: if it trained this drafter, set strategy.norm_output=false."
+        )
     prepare(network, target.dtype, target.device)
     fuse_network(network, target.backend)
-    return Eagle3Checkpoint(
-        network,
-        getattr(network, "embed_tokens", None) or target.module.get_input_embeddings(),
-        getattr(network, "lm_head", None) or borrowed_head(target, token_ids),
-        None if token_ids is None else token_ids.to(target.device),
-        taps,
-    )
+    embed = getattr(network, "embed_tokens", None) or target.module.get_input_embeddings()
+    head = getattr(network, "lm_head", None) or borrowed_head(target, token_ids)
+    return Eagle3Checkpoint(network, embed, head, token_ids, taps, notes)
 
 
-def _with_theta(config: dict[str, Any], theta: float | None) -> dict[str, Any]:
-    if theta is None:
-        return config
-    nested = {
-        key: config[key] | {"rope_theta": theta}
-        for key in ("rope_parameters", "rope_scaling")
-        if key in config
+def _measure(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor], token_ids: Tensor | None
+) -> dict[str, Any]:
+    """Config keys as the tensors show them. A norm or an `fc` that is declared and absent stays missing."""
+
+    def rows(name: str) -> int:
+        return next(iter(tensors[f"{name}.weight"].shape), 0) if f"{name}.weight" in tensors else 0
+
+    queries, keys = rows("layers.0.self_attn.q_proj"), rows("layers.0.self_attn.k_proj")
+    normed = rows("layers.0.self_attn.q_norm")
+    size = normed or config.get("head_dim") or queries // config["num_attention_heads"] or 1
+    vocabulary = rows("embed_tokens") or config["vocab_size"]
+    found = {
+        "num_hidden_layers": len({name.split(".")[1] for name in tensors if name.startswith("layers.")}),
+        "intermediate_size": rows("layers.0.mlp.up_proj"),
+        "head_dim": size,
+        "num_attention_heads": normed and queries // size,
+        "num_key_value_heads": keys // size,
+        "vocab_size": vocabulary,
+        "draft_vocab_size": rows("lm_head") or vocabulary if token_ids is None else len(token_ids),
+        "use_aux_hidden_state": rows("fc") > 0,
+        "norm_before_fc": rows("input_norm") > 0,
+        "fc_norm": rows("fc_norm.0") > 0,
     }
-    return config | nested | {"rope_theta": theta}
+    return {key: value for key, value in found.items() if value} | {
+        "attention_bias": "layers.0.self_attn.q_proj.bias" in tensors,
+        "mlp_bias": "layers.0.mlp.up_proj.bias" in tensors,
+    }
 
 
-def _token_ids(path: str, offsets: Tensor | None, members: Tensor | None, target: Model) -> Tensor | None:
+def _token_ids(path: str, offsets: Tensor | None, members: Tensor | None) -> Tensor | None:
     """`d2t` holds each draft id's offset to its target id, and `t2d` marks the same ids."""
     marked = None if members is None else members.nonzero().flatten()
-    ids = marked if offsets is None else offsets + torch.arange(len(offsets))
-    if ids is None:
-        return None
-    check_ids(path, ids, target)
-    if torch.equal(ids, torch.arange(target.vocab_size)):
-        return None
-    if marked is not None and not torch.equal(marked, ids.sort().values):
+    ids = marked if offsets is None else offsets + torch.arange(offsets.numel())
+    check_ids(path, ids)
+    if ids is not None and marked is not None and not torch.equal(marked, ids.sort().values):
         raise UserError(f"The d2t and t2d of {path} name different tokens. Export it again.")
     return ids

@@ -70,7 +70,7 @@ class Eagle3Trainee(Distillation):
         rope_theta: float = 1e6,
     ) -> None:
         super().__init__(target, depth, discount, vocabulary, loss_vocabulary, state_weight)
-        self.taps = choose_taps("The recipe", {}, target, taps)
+        self.taps = choose_taps("The recipe", {}, target, taps, [])
         geometry = next(iter(target.geometry.values()))
         heads, kv_heads = heads or target.config.num_attention_heads, kv_heads or geometry.heads
         head_size = head_size or geometry.key_size
@@ -101,7 +101,7 @@ class Eagle3Trainee(Distillation):
             "tie_word_embeddings": False,
             TAPS: list(self.taps),
         }
-        self.network = Network(architecture(self.config, self.taps))
+        self.network = Network(architecture(self.config, len(self.taps), target.hidden_size))
         self._scale = InputScale(len(self.taps) * target.hidden_size)
         register_parametrization(self.network.fc, "weight", self._scale)
 

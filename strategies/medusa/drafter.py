@@ -3,7 +3,8 @@
 import torch
 
 from harness.engine import FINAL, Commit, Drafter, Frontier, Model, Ranking
-from strategies.medusa.reader import read
+from strategies.layout import announce
+from strategies.medusa.reader import read, read_network
 
 
 class Medusa(Drafter):
@@ -18,6 +19,11 @@ class Medusa(Drafter):
         super().__init__(target)
         self.checkpoint = read(path, target)
         self.max_depth = len(self.checkpoint.heads)
+        self.notes += announce(self.checkpoint.notes)
+
+    @staticmethod
+    def check_checkpoint(path: str) -> None:
+        read_network(path)
 
     def allocate(self, slots: int, capacity: int) -> None:
         target = self.target

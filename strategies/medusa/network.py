@@ -20,4 +20,7 @@ class MedusaNetwork(nn.Module):
 
     def __init__(self, size: int, heads: int, layers: int, bias: bool = True) -> None:
         super().__init__()
+        self.size = size
+        self.lm_heads = nn.ModuleList()  # none, one that is shared, or one for each block
+        self.mixes = nn.ModuleList()  # in the compact layout
         self.blocks = nn.ModuleList(ResidualBlock(size, layers, bias) for _ in range(heads))

@@ -11,7 +11,7 @@ from harness.engine import FINAL, shapes
 from harness.errors import IncompatibleError, UserError
 from harness.experiment.provenance import weights_revision
 from strategies.eagle3 import Eagle3
-from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, reference
+from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, reference, traces
 
 CONFIG = json.loads((CONFORMANCE / "eagle3/config.json").read_text())
 TENSORS = load_file(CONFORMANCE / "eagle3/model.safetensors")
@@ -102,6 +102,7 @@ SECOND_LAYER = {
 }
 NARROW = {name: t[tuple(slice({64: 32, 128: 64}.get(n, n)) for n in t.shape)] for name, t in TENSORS.items()}
 NARROW |= {f"{P}self_attn.q_proj.weight": noise(64, 64), f"{P}self_attn.o_proj.weight": noise(32, 64)}
+QK_NORMS = {f"{P}self_attn.{n}_norm.weight": noise(16, around=1) for n in "qk"}
 VARIANTS = {
     "plain": ({}, {}),
     "norm_before_residual": ({"norm_before_residual": True}, {}),
@@ -121,7 +122,15 @@ VARIANTS = {
         {f"{P}mlp.{n}_proj.bias": noise(s) for n, s in {"gate": 160, "up": 160, "down": 64}.items()},
     ),
     "fc_bias": ({"bias": True}, {"fc.bias": noise(64)}),
-    "qwen3": ({"model_type": "qwen3"}, {f"{P}self_attn.{n}_norm.weight": noise(16, around=1) for n in "qk"}),
+    "qwen3": ({"model_type": "qwen3"}, QK_NORMS),
+    "qwen3_without_norms": ({"model_type": "qwen3"}, {}),
+    "undeclared_qk_norms": ({}, QK_NORMS),
+    "undeclared_biases": ({}, {f"{P}self_attn.{n}_proj.bias": noise(ATTENTION[n]) for n in "qkv"}),
+    "deepspec": (
+        {"model_type": "qwen3", "target_layer_ids": [0, 1, 3, 4, 6], "num_target_layers": 8}
+        | {"draft_vocab_size": None, "layer_types": ["full_attention"]},
+        QK_NORMS | {"fc.weight": noise(64, 320), "lm_head.weight": noise(260, 64), "d2t": None, "t2d": None},
+    ),
     "window": ({"sliding_window": 5, "layer_types": ["sliding_attention"]}, {}),
     "rope_scaling": ({"rope_scaling": {"type": "linear", "factor": 4.0}}, {}),
     "uneven_heads": (
@@ -145,11 +154,11 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_scores_follow_the_published_equations(target, variant, tmp_path, monkeypatch):
     path, config, tensors = write(tmp_path, *VARIANTS[variant])
-    drafter, rankings = Eagle3(target, path), []
+    drafter, rankings = Eagle3(target, path, keep_untrained=True), []
     rank = drafter.rank
     monkeypatch.setattr(drafter, "rank", lambda frontier: rankings.append(rank(frontier)) or rankings[-1])
     (done,) = decode(target, drafter, shapes.chain(3), PROMPTS[:1], tokens=2, graphs=False)
-    taps = {"final_state": [FINAL], "two_taps": [1, 6]}.get(variant, [2, 4, 5])
+    taps = {"final_state": [FINAL], "two_taps": [1, 6], "deepspec": [1, 2, 4, 5, 7]}.get(variant, [2, 4, 5])
     expected = by_hand(config, tensors, PROMPTS[0] + done.output_ids[:1], taps, 3)
     found = torch.cat([ranking.scores[0] for ranking in rankings]).cpu()
     torch.testing.assert_close(found, expected, atol=3e-4, rtol=1e-4)
@@ -163,6 +172,9 @@ def test_scores_follow_the_published_equations(target, variant, tmp_path, monkey
         ({"eagle_config": {TAPS: [1, 3, 6]}}, None, (2, 4, 7)),
         ({"eagle_config": {TAPS: [2, 3, 6]}}, None, (2, 3, 6)),
         ({"eagle_config": {TAPS: [4, 6, 8]}}, None, (4, 6, 8)),
+        ({"target_layer_ids": [2, 3, 6]}, None, (3, 4, 7)),
+        ({"target_layer_ids": [-1, 3, 6]}, None, (0, 4, 7)),
+        ({"eagle_config": {"layer_ids": [1, 3, 6]}}, None, (1, 3, 6)),
         ({TAPS: [1, 3, 6]}, [0, 1, 2], (0, 1, 2)),
     ],
 )
@@ -182,12 +194,18 @@ def test_a_pickled_checkpoint_and_a_rope_override(target, drafters, tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "error", "message"),
     [
-        ({TAPS: [1, 3, 6]}, {"input_norm.weight": noise(192)}, UserError, "input_norm.weight is unknown"),
+        ({}, {"mask_hidden": noise(1, 1, 192)}, UserError, "mask_hidden is unknown"),
+        ({}, {"target_model.lm_head.weight": noise(260, 64)}, UserError, "holds both"),
+        ({}, {f"{P}hidden_norm.weight": None}, UserError, "like EAGLE-1"),
+        ({}, {"fc.weight": None}, UserError, "fc.weight is missing"),
+        ({}, {"fc.weight": noise(64, 320)}, IncompatibleError, "reads 5 states.*strategy.taps"),
+        ({"target_layer_ids": "1,2,3"}, {}, UserError, "not a list of layers"),
+        ({"num_target_layers": 36}, {}, IncompatibleError, "another target"),
         ({"fc_norm": True}, {}, UserError, "fc_norm.0.weight is missing"),
         ({}, {"norm.weight": noise(64) / 0}, UserError, "non-finite"),
-        ({"intermediate_size": 100}, {}, UserError, r"is \[160, 64\], not \[100, 64\]"),
+        ({}, {f"{P}mlp.down_proj.weight": noise(64, 100)}, UserError, r"is \[64, 100\], not \[64, 160\]"),
         ({"eagle_config": {"use_mtp_layernorm": True}}, {}, UserError, "doesn't implement"),
-        ({"rope_scaling": {"type": "mrope"}}, {}, UserError, "doesn't implement"),
+        ({"rope_scaling": {"type": "xdrope"}}, {}, UserError, "doesn't implement"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, {}, UserError, "doesn't implement"),
         ({}, {"t2d": ~TENSORS["t2d"]}, UserError, "different tokens"),
         ({}, {"d2t": None, "t2d": None}, UserError, "no d2t"),
@@ -201,6 +219,81 @@ def test_a_pickled_checkpoint_and_a_rope_override(target, drafters, tmp_path):
 def test_a_checkpoint_is_read_whole_or_refused(target, tmp_path, config, tensors, error, message):
     with pytest.raises(error, match=message):
         Eagle3(target, write(tmp_path, config, tensors)[0])
+
+
+def rounds(target, drafter):
+    return traces(decode(target, drafter, shapes.chain(4), PROMPTS[:3], batch_size=3))
+
+
+@pytest.fixture(scope="module")
+def expected(target):
+    return rounds(target, Eagle3(target, str(CONFORMANCE / "eagle3")))
+
+
+@pytest.mark.parametrize(
+    ("config", "note"),
+    [
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}, None),
+        ({"rope_parameters": {"rope_type": "mrope", "mrope_interleaved": True}}, None),
+        ({"layer_types": ["full_attention"] * 8, "vocab_size": 56}, None),
+        ({"intermediate_size": 100}, "intermediate_size=100"),
+        ({"num_hidden_layers": 8}, "num_hidden_layers=8"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads=4"),
+        ({"draft_vocab_size": 32000}, "draft_vocab_size=32000"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=False"),
+        ({TAPS: [2, 4, 5], "target_layer_ids": [2, 4, 5]}, "different taps"),
+        ({"novelty": 1}, "novelty"),
+    ],
+)
+def test_a_config_that_misdescribes_its_tensors_changes_nothing(target, expected, tmp_path, config, note):
+    drafter = Eagle3(target, write(tmp_path, config)[0])
+    assert rounds(target, drafter) == expected
+    assert [note in each for each in drafter.notes] == [True] * bool(note)
+
+
+def test_a_norm_that_the_config_omits_is_applied(target, tmp_path):
+    config, tensors = VARIANTS["norm_before_fc"]
+    declared = rounds(target, Eagle3(target, write(tmp_path, config, tensors)[0]))
+    assert rounds(target, Eagle3(target, write(tmp_path, {}, tensors)[0])) == declared
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda n: n if n.startswith(("lm_head", "d2t", "t2d")) else "model." + n.replace(P, "layers.0."),
+        lambda n: f"module.draft_model.{n}",
+        lambda n: "_orig_mod.eagle_module." + n.replace(P, "layers.0._checkpoint_wrapped_module."),
+        lambda n: n.replace("d2t", "draft_id_to_target_id"),
+    ],
+)
+def test_a_trainers_prefixes_change_nothing(target, expected, tmp_path, name):
+    path, _, _ = write(tmp_path, {}, dict.fromkeys(TENSORS) | {name(n): t for n, t in TENSORS.items()})
+    assert rounds(target, Eagle3(target, path)) == expected
+
+
+@pytest.mark.parametrize("embedding", [0.1 * noise(260, 64), torch.zeros(260, 64)])
+def test_an_untrained_embedding_gives_way_to_the_targets(target, expected, tmp_path, caplog, embedding):
+    path, _, _ = write(tmp_path, {}, {"embed_tokens.weight": embedding})
+    drafter = Eagle3(target, path)
+    assert rounds(target, drafter) == expected != rounds(target, Eagle3(target, path, keep_untrained=True))
+    assert "untrained or foreign embedding" in drafter.notes[0]
+    assert drafter.notes[0] in caplog.text
+
+
+def test_an_embedding_that_the_drafter_was_trained_on_stays(target, expected, tmp_path):
+    """Its channels are the target's in reverse, and so are the weights that read them."""
+    tensors = {"embed_tokens.weight": reference(TARGET).model.embed_tokens.weight.detach().flip(1)}
+    tensors[f"{P}input_layernorm.weight"] = TENSORS[f"{P}input_layernorm.weight"].flip(0)
+    for name in (f"{P}self_attn.{n}_proj.weight" for n in "qkv"):
+        tensors[name] = torch.cat([TENSORS[name][:, :64].flip(1), TENSORS[name][:, 64:]], 1)
+    drafter = Eagle3(target, write(tmp_path, {}, tensors)[0])
+    assert (rounds(target, drafter), drafter.notes) == (expected, [])
+
+
+@pytest.mark.parametrize(("config", "tensors"), [({}, {"lm_head.weight": noise(56, 64)}), VARIANTS["narrow"]])
+def test_an_untrained_part_is_named_where_the_target_has_none_better(target, tmp_path, config, tensors):
+    assert any("untrained" in note for note in Eagle3(target, write(tmp_path, config, tensors)[0]).notes)
 
 
 def test_theta_and_scaling_may_stand_in_different_keys(target, tmp_path):

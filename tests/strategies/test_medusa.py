@@ -27,6 +27,17 @@ TRUNCATED = {"truncated_vocab_size": 5}
 LAYOUTS = {
     "two blocks": ({}, ORIGINAL | {f"{k}.2.weight": HEADS[k] for k in range(3)}, True, HEADS, None),
     "version 2": ({"version": "2"}, ORIGINAL, True, None, None),
+    "version 2, undeclared": ({}, ORIGINAL, True, None, None),
+    "prefixed": (
+        {},
+        {f"module.base_model.medusa_head.{n}": t for n, t in ORIGINAL.items()},
+        True,
+        None,
+        None,
+    ),
+    "shared head, undeclared": ({}, BLOCKS | {"model.lm_head.weight": HEADS[0]}, False, HEADS[[0] * 3], None),
+    "own heads, called shared": ({"original_lm_head": True}, BLOCKS | OWN, False, HEADS, None),
+    "whole heads, called truncated": (TRUNCATED, BLOCKS | OWN, False, HEADS, None),
     "vllm, no bias": ({}, BLOCKS | OWN, False, HEADS, None),
     "shared head": (
         {"original_lm_head": True},
@@ -68,6 +79,7 @@ def test_each_head_proposes_its_argmax(target, layout, tmp_path, monkeypatch):
             x = x + F.silu(WEIGHTS[k, j] @ x + biased * BIASES[k, j])
         expected.append(int(ids[((model.lm_head.weight if heads is None else heads[k]) @ x)[ids].argmax()]))
     assert drafts[0].tokens[0, 1:].tolist() == expected
+    assert bool(drafter.notes) == any(word in layout for word in ("undeclared", "called", "prefixed"))
 
 
 def test_tied_blocks_that_were_saved_once_are_repeated(target, tmp_path):
@@ -93,10 +105,14 @@ def test_three_heads_refuse_a_depth_of_four(target, tmp_path):
         ({}, BLOCKS, "lm_heads.0.weight is missing"),
         ({}, BLOCKS | OWN | {"gate": MAP}, "gate is unknown"),
         ({"medusa_fc_bias": True}, BLOCKS | OWN, "bias is missing"),
-        ({"original_lm_head": True}, BLOCKS | OWN, "lm_heads.1.weight is unknown"),
-        (TRUNCATED, BLOCKS | OWN, "no token_map"),
+        ({}, BLOCKS | {k: OWN[k] for k in list(OWN)[:2]}, "lm_heads.2.weight is missing"),
+        (TRUNCATED, BLOCKS | {k: v[MAP] for k, v in OWN.items()}, "no token_map"),
         ({}, BLOCKS | {k: v[:200] for k, v in OWN.items()}, "another target"),
-        ({}, {k: v[:32, :32] for k, v in BLOCKS.items()} | OWN, "another target"),
+        (
+            {},
+            {k: v[:32, :32] for k, v in BLOCKS.items()} | {k: v[:, :32] for k, v in OWN.items()},
+            "another target",
+        ),
     ],
 )
 def test_a_checkpoint_is_read_whole_or_refused(target, tmp_path, config, tensors, message):
