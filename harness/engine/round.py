@@ -90,9 +90,11 @@ class Round:
     def propose(self, slots: Tensor, lengths: Tensor, bound: int, full_size: bool) -> Draft:
         """The drafter's tree: at full size for a CUDA graph, and otherwise without its absent nodes."""
         draw = self.verify.sampling if self.verify.rule == "rejection" else None
-        roots, keys = self.roots[slots], self.keys[slots]
+        roots, keys, target = self.roots[slots], self.keys[slots], self.target
         with self.clock("draft"):
-            tree = Tree(self.shape, slots, lengths, roots, keys, bound, self.target.vocab_size, draw)
+            tree = Tree(
+                self.shape, slots, lengths, roots, keys, bound, target.vocab_size, draw, target.backend
+            )
             draft = _checked(self.drafter, tree, self.drafter.propose(tree))
             if full_size:
                 return draft.padded(self.shape.nodes + 1)
@@ -110,7 +112,8 @@ class Round:
         with self.clock("verify"):
             verdict = self.verify(logits, draft, self.shape.depth, self.keys[slots], lengths)
             finite = logits.amax((1, 2)).isfinite()
-        if draft.tokens.shape[1] > 2:  # With fewer nodes, the accepted path is already in place.
+        # Under two nodes the path is in place. Triton goes by the full size, so a warm-up compiles this.
+        if (self.shape.nodes if self.target.backend.uses_triton else draft.tokens.shape[1] - 1) >= 2:
             with self.clock("cache"):
                 self.cache.keep(self.target.backend, slots, lengths, verdict.path, verdict.accepted)
         return Judgement(verdict, features, finite)

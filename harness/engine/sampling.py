@@ -5,12 +5,10 @@ import json
 import math
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from harness.errors import UserError
-from spec_kernels.host import readable
+from spec_kernels import Backend, filter_logits
 
 
 @dataclass(frozen=True)
@@ -33,21 +31,9 @@ class Sampling:
         digest = hashlib.blake2b(json.dumps([self.seed, prompt_id, turn]).encode(), digest_size=8).digest()
         return int.from_bytes(digest) >> 1
 
-    def filter(self, logits: Tensor) -> Tensor:
+    def filter(self, logits: Tensor, backend: Backend | None = None) -> Tensor:
         """Logits [..., V], not yet tempered, with -inf outside top-k and top-p. Ties at the edge stay."""
         if self.greedy or (not self.top_k and self.top_p == 1):
             return logits
-        ranked = logits.topk(min(self.top_k, logits.shape[-1])).values if self.top_k else _descending(logits)
-        edge = ranked[..., -1:]
-        if self.top_p < 1:
-            probabilities = (ranked.float() / self.temperature).softmax(-1)
-            last = (probabilities.cumsum(-1)[..., :-1] < self.top_p).sum(-1, keepdim=True)
-            edge = ranked.gather(-1, last)
-        return logits.masked_fill(logits < edge, -math.inf)
-
-
-def _descending(logits: Tensor) -> Tensor:
-    # NumPy's sort is vectorised. PyTorch's would cost a tree more than the target's pass.
-    if readable(logits):
-        return torch.from_numpy(-np.sort(-logits.float().numpy()))
-    return logits.sort(descending=True).values
+        keep = backend.filter_logits if backend else filter_logits.twin
+        return keep(logits, self.temperature, self.top_k, self.top_p)

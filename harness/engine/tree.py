@@ -1,6 +1,5 @@
 """The vocabulary of a proposal: a shape decides which nodes to expand, and a drafter ranks their children."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from harness.engine.sampling import Sampling
-from spec_kernels import Layout
-from spec_kernels.host import argmax
-from spec_kernels.noise import Purpose, gumbel
-
-ABSENT = -1
-"""The token of a node that the drafter had nothing for."""
+from spec_kernels import Backend, Layout, choose_children
+from spec_kernels.choose_children import Children, Draw
+from spec_kernels.verdict import ABSENT
 
 Path = tuple[int, ...]
 """A node in Medusa's notation: the rank of each choice from the root down."""
@@ -82,12 +78,6 @@ class Ranking(NamedTuple):
     tokens: Tensor | None = None  # the candidates' ids, [C] or [B, W, C]; None for the target's vocabulary
 
 
-class Children(NamedTuple):
-    tokens: Tensor  # [B, W, k], best or first drawn first
-    scores: Tensor  # [B, W, k]
-    q: Tensor | None  # [B, W, V]
-
-
 Rank = Callable[[Frontier], Ranking]
 
 
@@ -119,6 +109,7 @@ class Tree:
     bound: int  # at least every length
     vocab_size: int
     draw: Sampling | None  # set under the rejection rule, whose children are drawn and not ranked
+    backend: Backend | None = None  # None for the twins
 
     @property
     def depth(self) -> int:
@@ -134,42 +125,11 @@ class Tree:
             self.slots, self.lengths, seen.mask.expand(size, -1, -1), seen.depths.expand(size, -1), self.bound
         )
         scores, ids = rank(Frontier(seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout))
-        q = None
-        if self.draw is not None:
-            scores, q = self._perturb(self.draw, scores, ids, seen.depth)
-            ids = None
-        if count > scores.shape[-1]:
-            best, choice = scores.sort(descending=True, stable=True)
-            padding = (0, count - scores.shape[-1])
-            best, choice = F.pad(best, padding, value=-math.inf), F.pad(choice, padding)
-        elif count == 1:
-            choice = argmax(scores)[..., None]
-            best = scores.gather(-1, choice)
-        else:
-            best, choice = scores.topk(count)
-        if ids is not None:
-            choice = ids.expand_as(scores).gather(-1, choice)
-        present = (best > -math.inf) & (tokens != ABSENT)[..., None]
-        return Children(
-            torch.where(present, choice, ABSENT),
-            torch.where(present, best, -math.inf),
-            None if q is None else q.expand(-1, tokens.shape[1], -1),
-        )
-
-    def _perturb(
-        self, draw: Sampling, scores: Tensor, ids: Tensor | None, depth: int
-    ) -> tuple[Tensor, Tensor]:
-        """q, and scores whose descending order is a sequence of draws from it without replacement.
-
-        The nodes of one depth share their noise, which is sound because a round visits only one of them.
-        """
-        scores = draw.filter(scores.float()) / draw.temperature
-        if ids is not None:
-            whole = scores.new_full((*scores.shape[:2], self.vocab_size), -math.inf)
-            scores = whole.scatter_reduce_(-1, ids.expand_as(scores), scores, "amax")
-        q = scores.softmax(-1).nan_to_num_(0.0)
-        noise = gumbel(self.keys, self.lengths + depth + 1, Purpose.DRAFT, self.vocab_size)
-        return torch.where(q > 0, scores + noise[:, None], -math.inf), q
+        choose = self.backend.choose_children if self.backend else choose_children.twin
+        if self.draw is None:
+            return choose(scores, ids, tokens, count)
+        draw = Draw(self.draw.temperature, self.keys, self.lengths, seen.depth, self.vocab_size)
+        return choose(self.draw.filter(scores.float(), self.backend), ids, tokens, count, draw)
 
 
 class Level(NamedTuple):

@@ -46,7 +46,7 @@ class Verifier:
         """Logits [B, N, V] of trees whose roots are at positions `lengths`."""
         if self.rule == "greedy":
             return self.backend.greedy_verify(logits, draft.tokens, draft.parents, depth)
-        logits, temperature = self.sampling.filter(logits), self.sampling.temperature
+        logits, temperature = self.sampling.filter(logits, self.backend), self.sampling.temperature
         if self.rule == "typical" and depth > 0:
             return typical_verify(logits.float() / temperature, draft, depth)
         q = draft.q if self.rule == "rejection" else None

@@ -2,14 +2,18 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from spec_kernels import (
+    choose_children,
     compact_kv,
+    expert_matmul,
+    filter_logits,
     greedy_verify,
     launch,
     rms_norm,
@@ -49,6 +53,17 @@ class Backend:
             raise BackendError("backend=triton needs Triton. Install it (Linux only), or use backend=auto.")
         if name == "triton" and self.device.type not in ("cuda", "cpu", "meta"):
             raise BackendError(f"backend=triton cannot run on {self.device.type}. Use backend=auto.")
+        self.uses_triton = name == "triton" or (
+            name == "auto" and self.device.type == "cuda" and launch.HAVE_TRITON
+        )
+        self.uses_cpu_kernels = name == "auto" and self.device.type == "cpu"
+        self._given_up: set[str] = set()  # the operations whose twins run in their kernels' place
+        if name == "auto" and self.uses_triton and not launch.has_tensor_cores(self.device):
+            self._given_up |= {"tree_attention"}
+            self.notes.append(
+                "Triton uses no tensor cores on a GPU older than sm_80, so attention ran through PyTorch's "
+                "kernel. That is expected to be faster here, and has not been measured."
+            )
         self.tree_attention = self._route("tree_attention", tree_attention.twin, tree_attention.launch)
         self.greedy_verify = self._route("greedy_verify", greedy_verify.twin, greedy_verify.launch)
         self.sampled_verify = self._route("sampled_verify", sampled_verify.twin, sampled_verify.launch)
@@ -56,28 +71,41 @@ class Backend:
         self.rope_store = self._route("rope_store", rope_store.twin, rope_store.launch)
         self.rms_norm = self._route("rms_norm", rms_norm.twin, rms_norm.launch)
         self.silu_mul = self._route("silu_mul", silu_mul.twin, silu_mul.launch)
+        self.add_rms_norm = self._route("add_rms_norm", rms_norm.add_twin, rms_norm.add_launch)
+        self.filter_logits = self._route("filter_logits", filter_logits.twin, filter_logits.launch)
+        self.choose_children = self._route("choose_children", choose_children.twin, choose_children.launch)
+        self.expert_matmul = self._route("expert_matmul", expert_matmul.twin, expert_matmul.launch)
+
+    def rope_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *args: Any, **options: Any
+    ) -> Tensor:
+        """`rope_store`, then `tree_attention` with the other arguments. A short pass takes one launch."""
+
+        def apart() -> Tensor:
+            return self.tree_attention(self.rope_store(q, k, v, cos, sin, *args[:3]), *args, **options)
+
+        if not self.uses_triton:
+            return apart()
+        together = partial(tree_attention.launch, q, *args, **options, fresh=(k, v, cos, sin))
+        return self._through_triton("tree_attention", apart, together)()
 
     def _route(self, operation: str, twin: Callable[P, R], kernel: Callable[P, R]) -> Callable[P, R]:
-        auto_on = self.device.type if self.name == "auto" else None
-        if self.name == "triton" or (auto_on == "cuda" and launch.HAVE_TRITON):
+        if self.uses_triton:
             return self._through_triton(operation, twin, kernel)
-        if auto_on == "cpu" and operation in _CPU_OPERATIONS:
+        if self.uses_cpu_kernels and operation in _CPU_OPERATIONS:
             return _through_cpu(operation, twin)
         return twin
 
     def _through_triton(self, operation: str, twin: Callable[P, R], kernel: Callable[P, R]) -> Callable[P, R]:
-        failed = False
-
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            nonlocal failed
-            if failed:
+            if operation in self._given_up:
                 return twin(*args, **kwargs)
             try:
                 result = kernel(*args, **kwargs)
             except launch.LaunchError as error:
                 if self.name == "triton":
                     raise
-                failed = True
+                self._given_up.add(operation)
                 self.notes.append(f"The {operation} kernel failed, so its PyTorch twin ran instead. {error}")
                 warnings.warn(self.notes[-1], stacklevel=2)
                 return twin(*args, **kwargs)

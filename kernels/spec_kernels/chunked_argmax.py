@@ -20,6 +20,11 @@ def chunking(vocabulary: int) -> tuple[int, int]:
     return width, cdiv(vocabulary, width)
 
 
+def node_lanes(count: int) -> int:
+    """The same for every tree that the engine allows, so that a tree of a new size compiles nothing."""
+    return max(padded(count), 2048)
+
+
 def empty(logits: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Room for the chunks' scores and ids, each [B, rows, chunks], of logits [B, N, V]."""
     shape = (len(logits), rows, chunking(logits.shape[2])[1])
@@ -142,5 +147,5 @@ def descend(
     args = (view(logits.flatten(0, 1)), chunks, parents, temperature, keys, positions, count, depth)
     run(_argmax_kernel, tokens.device, (batch * count, across), *args, size, width)
     args = (chunks, tokens.contiguous(), parents, tuple(verdict), count, depth)
-    run(_descend_kernel, tokens.device, (batch,), *args, padded(count), across, padded(across), num_warps=1)
+    run(_descend_kernel, tokens.device, (batch,), *args, node_lanes(count), across, padded(across))
     return verdict

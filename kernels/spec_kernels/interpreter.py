@@ -23,6 +23,8 @@ _stock_patch_tensor = interpreter._patch_lang_tensor
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
+    if 0 in grid:
+        return
     patches = [
         (JITFunction, "__call__", _call),
         (interpreter, "_patch_lang_tensor", _patch_tensor),

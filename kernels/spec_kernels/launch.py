@@ -53,6 +53,11 @@ def at(strided: tl.tuple, indices: tl.tuple) -> tl.tensor:
     return pointer
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether Triton's products use them. On sm_75 they don't, and attention spills its registers."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 

@@ -19,7 +19,7 @@ class Purpose(IntEnum):
     DRAFT = 3
 
 
-EMIT, ACCEPT = constant(Purpose.EMIT.value), constant(Purpose.ACCEPT.value)  # as kernels read them
+EMIT, ACCEPT, DRAFT = (constant(purpose.value) for purpose in Purpose)  # as kernels read them
 
 
 # Odd 64-bit constants, written signed because torch's arithmetic is: it wraps to the same bits.

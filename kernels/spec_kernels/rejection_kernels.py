@@ -203,7 +203,7 @@ def launch(
     sums = logits.new_empty(batch, count, across, 3, dtype=torch.float32)
     successors, residuals = sums.new_empty(batch, count, dtype=torch.int32), sums.new_empty(batch, count, 4)
     chunks, verdict = chunked_argmax.empty(logits, 2), Verdict.empty(tokens, depth)
-    nodes, lanes, stride = padded(count), padded(across), min(padded(size), 16384)
+    nodes, lanes, stride = chunked_argmax.node_lanes(count), padded(across), min(padded(size), 16384)
     run(_sums_kernel, device, (batch * count, across), inputs, sums, count, temperature, size, nodes, width)
     judging = (sums, successors, residuals, count, depth, temperature, size, nodes, across, lanes, stride)
     run(_judge_kernel, device, (batch * count,), inputs, *judging, num_warps=16)

@@ -37,40 +37,51 @@ def twin(
 
 
 @jit
-def _rotate(
-    source: tl.tuple,
-    cos: tl.tuple,
-    sin: tl.tuple,
-    target: tl.tensor,
-    step: tl.tensor,
-    where: tl.tuple,
-    live: tl.tensor,
-    HALF: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """Rotate the heads at `where`, and store them in the rows that start at `target`."""
+def rotated(
+    x: tl.tuple, angles: tl.tuple, where: tl.tuple, D: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """[rows, LANES]: the heads of x at `where`, which is (request, node [rows, 1], head)."""
     request, node, head = where
     lanes = tl.arange(0, LANES)[None, :]
-    live = live & (lanes < HALF)
-    low = tl.load(at(source, (request, node, head, lanes)), live).to(tl.float32)
-    high = tl.load(at(source, (request, node, head, lanes + HALF)), live).to(tl.float32)
-    cos_low = tl.load(at(cos, (request, node, lanes)), live).to(tl.float32)
-    sin_low = tl.load(at(sin, (request, node, lanes)), live).to(tl.float32)
-    cos_high = tl.load(at(cos, (request, node, lanes + HALF)), live).to(tl.float32)
-    sin_high = tl.load(at(sin, (request, node, lanes + HALF)), live).to(tl.float32)
-    tl.store(target + lanes * step, low * cos_low - high * sin_low, live)
-    tl.store(target + (lanes + HALF) * step, high * cos_high + low * sin_high, live)
+    low, live = lanes < D // 2, lanes < D
+    own = tl.load(at(x, (request, node, head, lanes)), live, 0.0)
+    above = tl.load(at(x, (request, node, head, lanes + D // 2)), low, 0.0).to(tl.float32)
+    below = tl.load(at(x, (request, node, head, lanes - D // 2)), live & ~low, 0.0).to(tl.float32)
+    cos = tl.load(at(angles[0], (request, node, lanes)), live, 0.0).to(tl.float32)
+    sin = tl.load(at(angles[1], (request, node, lanes)), live, 0.0).to(tl.float32)
+    # The explicit fma makes every kernel that inlines this round alike.
+    return tl.fma(own.to(tl.float32), cos, (below - above) * sin).to(own.dtype)
+
+
+@jit
+def store_entries(
+    fresh: tl.tuple,
+    caches: tl.tuple,
+    where: tl.tuple,
+    slot: tl.tensor,
+    index: tl.tensor,
+    live: tl.tensor,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    LANES: tl.constexpr,
+    V_LANES: tl.constexpr,
+) -> None:
+    """`fresh` is k, v and the angles. Their heads at `where` go to `index` of the slot's caches."""
+    k, v, angles = fresh
+    request, node, head = where
+    lanes, v_lanes = tl.arange(0, LANES)[None, :], tl.arange(0, V_LANES)[None, :]
+    tl.store(
+        at(caches[0], (slot, head, index, lanes)), rotated(k, angles, where, D, LANES), live & (lanes < D)
+    )
+    values = tl.load(at(v, (request, node, head, v_lanes)), v_lanes < DV)
+    tl.store(at(caches[1], (slot, head, index, v_lanes)), values, live & (v_lanes < DV))
 
 
 @jit
 def _rope_store_kernel(
     q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
-    cos: tl.tuple,
-    sin: tl.tuple,
-    k_cache: tl.tuple,
-    v_cache: tl.tuple,
+    fresh: tl.tuple,
+    caches: tl.tuple,
     out: tl.tuple,
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -78,7 +89,7 @@ def _rope_store_kernel(
     total: tl.tensor,
     HQ: tl.constexpr,
     HKV: tl.constexpr,
-    HALF: tl.constexpr,
+    D: tl.constexpr,
     DV: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -87,16 +98,20 @@ def _rope_store_kernel(
     request = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     if tl.program_id(2) == 0:
-        where = (request, rows // HQ, rows % HQ)
-        _rotate(q, cos, sin, at(out, where), out[4], where, rows < new * HQ, HALF, LANES)
+        node, head, lanes = tl.minimum(rows // HQ, new - 1), rows % HQ, tl.arange(0, LANES)[None, :]
+        queries = rotated(q, fresh[2], (request, node, head), D, LANES)
+        tl.store(at(out, (request, node, head, lanes)), queries, (rows < new * HQ) & (lanes < D))
     elif tl.program_id(0) * ROWS < new * HKV:
-        node, head = rows // HKV, rows % HKV
-        entry = (tl.load(slots + request), head, tl.load(lengths + request) + total - new + node)
-        _rotate(k, cos, sin, at(k_cache, entry), k_cache[4], (request, node, head), node < new, HALF, LANES)
-        lanes = tl.arange(0, 2 * LANES)[None, :]
-        live = (node < new) & (lanes < DV)
-        values = tl.load(at(v, (request, node, head, lanes)), live)
-        tl.store(at(v_cache, entry) + lanes * v_cache[4], values, live)
+        node, head = tl.minimum(rows // HKV, new - 1), rows % HKV
+        slot, index = tl.load(slots + request), tl.load(lengths + request) + total - new + node
+        store_entries(
+            fresh, caches, (request, node, head), slot, index, rows < new * HKV, D, DV, LANES, LANES
+        )
+
+
+def operands(k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple:
+    """The kernels' argument `fresh`."""
+    return view(k), view(v), tuple(view(part.expand(len(k), -1, -1)) for part in (cos, sin))
 
 
 def launch(
@@ -111,10 +126,10 @@ def launch(
 ) -> Tensor:
     batch, new, heads, size = q.shape
     out = q.new_empty(q.shape)
-    lanes = padded(max(size, v.shape[3])) // 2
-    rows = cdiv(1024, lanes)
-    views = map(view, (q, k, v, cos.expand(batch, -1, -1), sin.expand(batch, -1, -1), k_cache, v_cache, out))
+    lanes = padded(max(size, v.shape[3]))
+    rows = cdiv(2048, lanes)
+    views = (view(q), operands(k, v, cos, sin), (view(k_cache), view(v_cache)), view(out))
     entries = (layout.slots.contiguous(), layout.lengths.contiguous(), new, layout.mask.shape[2])
-    sizes = (heads, k.shape[2], size // 2, v.shape[3], rows, lanes)
+    sizes = (heads, k.shape[2], size, v.shape[3], rows, lanes)
     run(_rope_store_kernel, q.device, (cdiv(new * heads, rows), batch, 2), *views, *entries, *sizes)
     return out

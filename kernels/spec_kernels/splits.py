@@ -70,6 +70,6 @@ def _combine_kernel(
 
 
 def combine(results: tuple[Tensor, Tensor, Tensor]) -> None:
-    rows, count, size = results[1].shape
-    if count > 1:
-        run(_combine_kernel, results[0].device, (rows,), results, count, size, _MOST, padded(size))
+    out, (rows, count, size) = results[0], results[1].shape
+    # An empty grid only compiles. A warm-up's contexts are too short to split, and must meet this kernel.
+    run(_combine_kernel, out.device, (rows if count > 1 else 0,), results, count, size, _MOST, padded(size))

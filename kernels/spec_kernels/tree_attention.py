@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from spec_kernels import splits
+from spec_kernels import rope_store, splits
 from spec_kernels.launch import at, cdiv, constant, jit, padded, run, tl, view
 from spec_kernels.layout import Layout
 
 _LOG2_E = constant(math.log2(math.e))
+# The longest pass whose attention also does the RoPE. Each tile repeats that work, so a prompt can't.
+SHORT_PASS = 16
+_SHORT_PASS = constant(SHORT_PASS)
 
 
 def twin(
@@ -28,13 +31,14 @@ def twin(
     """q [B, N, Hq, D]; caches [slots, Hkv, S, D or Dv], new entries stored; sinks [Hq] -> [B, N, Hq, Dv]."""
     visible = layout.visible(window)[:, None]
     k, v = (cache[:, :, : visible.shape[3]].index_select(0, layout.slots) for cache in (k_cache, v_cache))
-    q = q.transpose(1, 2)
+    batch, new, heads, size = q.shape
+    # A KV head's queries become rows: under a mask, PyTorch's fast GPU kernel takes no grouped heads.
+    grouped = q.transpose(1, 2).reshape(batch, k.shape[1], -1, size)
     if softcap is None and sinks is None:
-        out = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-        return out.transpose(1, 2).contiguous()
-    batch, heads, new, size = q.shape
-    grouped = q.float().reshape(batch, k.shape[1], -1, size)
-    scores = (grouped @ k.float().mT * scale).view(batch, heads, new, -1)
+        mask = visible.repeat(1, 1, heads // k.shape[1], 1)
+        out = scaled_dot_product_attention(grouped, k, v, mask, scale=scale)
+        return out.reshape(batch, heads, new, -1).transpose(1, 2).contiguous()
+    scores = (grouped.float() @ k.float().mT * scale).view(batch, heads, new, -1)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores.masked_fill(~visible, -torch.inf)
@@ -91,8 +95,10 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @jit
 def _attention_kernel(
     q: tl.tuple,
+    fresh: tl.tuple,
     caches: tl.tuple,
     results: tl.tuple,
+    rotates: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
     mask: tl.tensor,
@@ -136,6 +142,16 @@ def _attention_kernel(
     in_prefix = tl.cdiv(length - start, KEYS)
     blocks = in_prefix + tl.cdiv(total, KEYS)
     first, last = split * blocks // tl.num_programs(1), (split + 1) * blocks // tl.num_programs(1)
+
+    if fresh is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
+        if rotates != 0:
+            queries = rope_store.rotated(q, fresh[2], (request, node[:, None], head[:, None]), D, LANES)
+            if last > in_prefix:
+                # Each program that reads new entries stores them first, all alike, so none has to wait.
+                each = tl.arange(0, _SHORT_PASS)[:, None]
+                where, place = (request, tl.minimum(each, new - 1), kv_head), length + total - new + each
+                rope_store.store_entries(fresh, caches, where, slot, place, each < new, D, DV, LANES, V_LANES)
+            tl.debug_barrier()
 
     peak = tl.full([ROWS], splits.FLOOR, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
@@ -189,8 +205,13 @@ def launch(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    fresh: tuple[Tensor, ...] = (),
 ) -> Tensor:
+    """With `fresh`, which is k, v, cos and sin, it does the work of `rope_store` first."""
     batch, new, heads, size = q.shape
+    if fresh and new > SHORT_PASS:
+        k, v, cos, sin = fresh
+        q = rope_store.launch(q, k, v, cos, sin, k_cache, v_cache, layout)
     kv_heads, v_size, total = k_cache.shape[1], v_cache.shape[3], layout.mask.shape[2]
     group = heads // kv_heads
     lanes, v_lanes = max(padded(size), 16), max(padded(v_size), 16)
@@ -207,7 +228,8 @@ def launch(
         _attention_kernel,
         q.device,
         (tiles, count, batch * kv_heads),
-        *(view(q), (view(k_cache), view(v_cache)), results),
+        *(view(q), rope_store.operands(*fresh) if fresh else None, (view(k_cache), view(v_cache))),
+        *(results, int(new <= SHORT_PASS)),
         *(layout.slots.contiguous(), layout.lengths.contiguous(), *view(layout.mask), *view(layout.depths)),
         *(
             new,

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+ABSENT = -1
+"""The token of a node that the drafter had nothing for."""
+
 
 class Verdict(NamedTuple):
     path: Tensor  # [B, depth + 1] int64: node indices, root first, padded with the last accepted node

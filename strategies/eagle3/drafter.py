@@ -87,10 +87,8 @@ class Eagle3(Drafter):
         backend = self.target.backend
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            keys, values = self._cache.layers[layer]
-            q = backend.rope_store(q, k, v, cos, sin, keys, values, layout)
-            return backend.tree_attention(
-                q, keys, values, layout, q.shape[-1] ** -0.5, self._spec.windows[layer]
-            )
+            options = q.shape[-1] ** -0.5, self._spec.windows[layer]
+            return backend.rope_attention(q, k, v, cos, sin, *self._cache.layers[layer], layout, *options)
 
+        self.checkpoint.network.rotary.serve(self._cache)
         return self.checkpoint.network(self.checkpoint.embed(tokens), states, layout.positions, attend)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from harness.engine.fusion.layers import FusedMLP, FusedNorm
+from harness.engine.fusion.rotary import RotaryTable
 from harness.engine.linear import join
 from spec_kernels import Backend
 from strategies.eagle3.network import Network, Projections
@@ -25,6 +26,7 @@ class JoinedProjections(nn.Module):
 
 
 def fuse_network(network: Network, backend: Backend) -> None:
+    network.rotary = RotaryTable(network.rotary)
     modules: list[tuple[str, Any]] = list(network.named_modules())
     for name, module in reversed(modules):  # Children first, so that a fused parent takes fused children.
         if isinstance(module, LlamaRMSNorm):

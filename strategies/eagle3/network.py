@@ -9,6 +9,12 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding
 
 
+class ResidualNorm(LlamaRMSNorm):
+    def add(self, x: Tensor, delta: Tensor) -> Tensor:
+        """A sum that this norm is given next. The fused norm does both in one launch."""
+        return x + delta
+
+
 @dataclass(frozen=True)
 class Architecture:
     llama: Any  # a LlamaConfig: sizes, activation and RoPE
@@ -22,8 +28,8 @@ class Architecture:
     fc_norm: bool = False
     norm_output: bool = False
 
-    def norm(self, size: int | None = None) -> nn.Module:
-        return LlamaRMSNorm(size or self.llama.hidden_size, self.llama.rms_norm_eps)
+    def norm(self, size: int | None = None) -> ResidualNorm:
+        return ResidualNorm(size or self.llama.hidden_size, self.llama.rms_norm_eps)
 
     def linear(self, name: str, inputs: int, outputs: int) -> nn.Linear:
         return nn.Linear(inputs, outputs, bias=name in self.biased)
@@ -64,7 +70,16 @@ class Layer(nn.Module):
         self.post_attention_layernorm = spec.norm()
         self.mlp = LlamaMLP(spec.llama)
 
-    def forward(self, embedding: Tensor, state: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def forward(
+        self,
+        embedding: Tensor,
+        state: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attend: Attend,
+        following: ResidualNorm,
+    ) -> Tensor:
+        """`following` is the norm that takes the result."""
         if self.hidden_norm is None:
             x = self.input_layernorm(state)
         else:
@@ -72,8 +87,9 @@ class Layer(nn.Module):
             x = torch.cat([self.input_layernorm(embedding), normed], -1)
             state = normed if self.norm_before_residual else state
         q, k, v = self.self_attn(x)
-        state = state + self.self_attn.o_proj(attend(self.index, q, k, v, cos, sin).flatten(2))
-        return state + self.mlp(self.post_attention_layernorm(state))
+        attended = self.self_attn.o_proj(attend(self.index, q, k, v, cos, sin).flatten(2))
+        state = self.post_attention_layernorm.add(state, attended)
+        return following.add(state, self.mlp(self.post_attention_layernorm(state)))
 
 
 class Network(nn.Module):
@@ -89,7 +105,7 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(Layer(spec, index) for index in range(len(spec.windows)))
         self.norm = spec.norm()
         with torch.device("cpu"):  # Its frequencies are in no checkpoint, so they can't be left on `meta`.
-            self.rotary = LlamaRotaryEmbedding(spec.llama)
+            self.rotary: Any = LlamaRotaryEmbedding(spec.llama)
 
     def combine(self, features: Tensor) -> Tensor:
         """The target's taps [B, N, taps * Ht] as a state [B, N, H]."""
@@ -106,7 +122,8 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """One step: what the output head reads, and the state for the next step."""
         cos, sin = self.rotary(state, positions)
-        for layer in self.layers:
-            state = layer(embedding, state, cos, sin, attend)
+        norms = [*(layer.input_layernorm for layer in self.layers), self.norm]
+        for layer, following in zip(self.layers, norms[1:], strict=True):
+            state = layer(embedding, state, cos, sin, attend, following)
         normed = self.norm(state)
         return normed, normed if self.spec.norm_output else state

@@ -117,8 +117,31 @@ def test_a_short_pass_is_one_launch_and_frees_its_cache(monkeypatch, tokens, sin
     assert keys() is None
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "folded"),
+    [
+        ("llama", {}, True),
+        pytest.param("mixtral", {"num_local_experts": 3}, True, marks=pytest.mark.slow),
+        ("granite", {"residual_multiplier": 0.99}, False),
+    ],
+)
+def test_tritons_route_folds_the_additions_and_keeps_every_state(family, settings, folded):
+    pytest.importorskip("triton")
+    module = build(family, **settings)
+    model = adopted(module, backend="triton")
+    model.backend.ran.clear()
+    [scores] = model.passes(IDS[:5], 0, taps=(0, 1, FINAL))
+    assert ("add_rms_norm" in model.backend.ran) == folded
+    assert ("expert_matmul" in model.backend.ran) == (family == "mixtral")
+    states = module(torch.tensor([IDS[:5]]), output_hidden_states=True).hidden_states
+    torch.testing.assert_close(scores.features, torch.cat(states, -1), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("edit", [torch.Tensor.mul, torch.Tensor.mul_])
-def test_a_state_that_is_edited_between_blocks_is_honoured(edit):
+def test_a_state_that_is_edited_between_blocks_is_honoured(edit, backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
     module = build("llama")
 
     def loop(self):
@@ -129,5 +152,5 @@ def test_a_state_that_is_edited_between_blocks_is_honoured(edit):
 
     layers = module.model.layers
     layers.__class__ = type("Edited", (type(layers),), {"__getitem__": lambda self, _: loop(self)})
-    found = torch.cat(list(adopted(module).logits(IDS, 8)))
+    found = torch.cat(list(adopted(module, backend=backend).logits(IDS, 8)))
     torch.testing.assert_close(found, module(torch.tensor([IDS])).logits[0, 7:-1], atol=2e-5, rtol=1e-4)

@@ -18,7 +18,7 @@ from strategies.draft import DraftModel
 from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
 from strategies.ngram import NGram
-from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, outputs, traces
+from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, outputs, plain, random_model, traces
 
 ON_GPU = torch.cuda.is_available()
 SAMPLED = Sampling(1.2, top_k=20, top_p=0.9)
@@ -34,6 +34,8 @@ class Tape(TorchDispatchMode):
             func.tags
         ) and not by_index(func, args):
             raise RuntimeError(f"{func} reads the device")
+        if "grouped_mm" in str(func):
+            raise RuntimeError(f"{func} reads its offsets back on most GPUs")
         result = func(*args, **(kwargs or {}))
         self.calls.append((func, args, kwargs or {}, result))
         return result
@@ -105,6 +107,39 @@ def test_graphs_equal_eager(models, strategy, shape, sampling, monkeypatch):
     assert (outputs(graphed), traces(graphed)) == (outputs(eager), traces(eager))
 
 
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1, 1, 2, 3], "long_factor": [2, 4, 8, 16], "factor": 4}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+ONE_KIND_DYNAMIC = {
+    "max_position_embeddings": 21,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "rope_parameters": {"full_attention": DYNAMIC_ROPE, "sliding_attention": PLAIN_ROPE},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 21}),
+        ("llama", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 21}),
+        ("gemma3_text", ONE_KIND_DYNAMIC),
+        ("mixtral", EXPERTS),
+        ("qwen3_moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
+        ("gpt_oss", EXPERTS | {"sliding_window": 6, "rope_parameters": PLAIN_ROPE}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_changing_rope_and_experts_are_captured(models, tmp_path, kind, config):
+    """The output ends at the length where the frequencies change, and the cache reaches beyond it."""
+    path = random_model(tmp_path, kind, **config)
+    target, prompt = load_model(path, "float32", backend=models[0].backend.name), PROMPTS[0][:9]
+    engine = Engine(target, DraftModel(target, path), max_length=21, graphs=ON_GPU or record)
+    assert engine.graphs == "round"
+    [done] = engine.generate([Request("0", prompt, 12, ignore_eos=True)])
+    assert done.output_ids == plain(path, prompt, 12, eos_token_id=None)
+
+
 def test_free_slots_pad_a_batch_for_as_long_as_it_runs(models):
     target, drafters = models
     engine = Engine(target, drafters["eagle3"], batch_size=4, max_length=64, graphs=ON_GPU or record)
@@ -119,8 +154,10 @@ def test_the_round_runs_on_tensors_that_have_no_values(models, strategy, shape, 
     if ON_GPU:
         pytest.skip("the real capture shows this")
     engine = Engine(target, drafters[strategy], copy.deepcopy(shape), sampling, batch_size=2, max_length=32)
-    with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-        rows = engine.round.run(torch.arange(2), 32)
+    with torch.inference_mode():
+        engine.round.prefill(0, [0], 0, 0)  # as before any capture: it fills the RoPE tables
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            rows = engine.round.run(torch.arange(2), 32)
     assert rows.shape == (2, 3 + engine.shape.depth + 1 + 2 * (engine.shape.nodes + 1))
 
 

@@ -43,7 +43,7 @@ def test_twins_give_the_same_without_their_host_shortcuts(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize("name", ["attention", "rope", "norm", "gate", "greedy", "match", "rejection"])
+@pytest.mark.parametrize("name", [name for name in Workload().calls() if name != "compact"])
 def test_a_replayed_graph_equals_the_eager_launch(name):
     operation, args = Workload("cuda").calls()[name]
     call = getattr(Backend("triton", "cuda"), operation)
@@ -58,7 +58,8 @@ def test_a_replayed_graph_equals_the_eager_launch(name):
 def test_auto_on_a_cpu_sends_only_float32_layers_to_the_cpu_kernels(monkeypatch):
     monkeypatch.setattr(backend, "_cpu_kernel", lambda operation: lambda *args: operation)
     auto = Backend("auto", "cpu")
-    native = {result for result in small("cpu").run(auto).values() if isinstance(result, str)}
+    names = small("cpu").calls().keys() - {"rope and attention"}  # which is two of the others
+    native = {result for result in small("cpu").run(auto, *names).values() if isinstance(result, str)}
     assert native == {"tree_attention", "rope_store", "rms_norm", "silu_mul"}
     assert not any(isinstance(result, str) for result in small("cpu", torch.bfloat16).run(auto).values())
     assert auto.ran == set()
@@ -78,6 +79,19 @@ def test_a_failed_kernel_gives_way_under_auto_and_never_under_triton(monkeypatch
     assert auto.ran == set()
     with pytest.raises(launch.LaunchError):
         Backend("triton", "cuda").silu_mul(x)
+
+
+@needs_triton
+@pytest.mark.parametrize(("capability", "replaced"), [((7, 5), True), ((8, 0), False)])
+def test_without_tensor_cores_auto_takes_pytorchs_attention_and_says_so(monkeypatch, capability, replaced):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        auto, strict = Backend("auto", "cuda"), Backend("triton", "cuda")
+    small("cpu").run(auto, "rope and attention", "attention")
+    assert auto.ran == {"rope_store" if replaced else "tree_attention"}
+    assert ["older than sm_80" in note for note in auto.notes] == [True] * replaced
+    assert strict.notes == []
 
 
 @pytest.mark.parametrize(("name", "device"), [("cuda", "cpu"), ("triton", "mps")])

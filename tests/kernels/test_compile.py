@@ -78,12 +78,14 @@ def test_a_root_alone_compiles(compiled):
     ids=["256 with window, cap and sinks", "80", "256 in float32"],
 )
 def test_attention_fits_other_heads_and_uses_tensor_cores_only_in_16_bits(compiled, workload):
-    ptx = compiled(workload, "attention")[0].asm["ptx"]
+    ptx = compiled(workload, "rope and attention")[-2].asm["ptx"]
     assert ("mma.sync" in ptx or "wgmma" in ptx) == (workload.dtype != torch.float32)  # no TF32
 
 
-def test_a_new_prompt_length_compiles_nothing_new(compiled):
-    layer = ("attention", "rope", "norm", "gate")
-    warm = {binary.hash for binary in compiled(Workload(), *layer)}
-    for new, bound in [(16, 0), (17, 16), (512, 1024)]:
-        assert {binary.hash for binary in compiled(Workload(new=new, bound=bound), *layer)} <= warm
+def test_a_new_prompt_length_or_node_count_compiles_nothing_new(compiled):
+    """The warm-up's contexts are too short to be split."""
+    warm = {binary.hash for new in (1, 17) for binary in compiled(Workload(new=new, bound=0))}
+    for new, bound in [(2, 4096), (3, 0), (16, 0), (33, 16), (1025, 1024)]:
+        assert {
+            binary.name for binary in compiled(Workload(new=new, bound=bound)) if binary.hash not in warm
+        } == set()

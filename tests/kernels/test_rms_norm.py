@@ -11,3 +11,12 @@ def test_equals_torch(backend, shape, dtype, device):
     weight = torch.randn(shape[-1], dtype=dtype, device=device)
     expected = torch.nn.functional.rms_norm(x.double(), shape[-1:], weight.double(), 1e-4)
     assert_close(backend.rms_norm(x, weight, 1e-4), expected.to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4099), (2, 3, 7, 80)])
+def test_adding_first_gives_the_very_norm_of_the_sum(backend, shape, dtype, device):
+    x, delta = torch.randn(2, *shape[:-1], shape[-1] + 3, dtype=dtype, device=device)[..., 3:]
+    weight = torch.randn(shape[-1], dtype=dtype, device=device)
+    summed, normed = backend.add_rms_norm(x, delta, weight, 1e-4)
+    assert torch.equal(summed, x + delta)
+    assert torch.equal(normed, backend.rms_norm(x + delta, weight, 1e-4))

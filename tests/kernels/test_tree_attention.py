@@ -80,6 +80,20 @@ def test_kernel_equals_twin(name, kernels, twins, dtype, device):
     assert_close(out, twins.tree_attention(*args))
 
 
+@pytest.mark.parametrize("name", ["one token", "tree", "drafter level", "empty splits", "prompt chunk"])
+def test_attention_that_also_rotates_and_stores_equals_the_two_twins(name, kernels, twins, dtype, device):
+    case = CASES[name]
+    _, (q, k_cache, v_cache, *rest) = case.build(dtype, device)
+    k, v = (torch.randn(*q.shape[:2], case.kv_heads, size).to(q) for size in (case.size, case.v_size))
+    angles = torch.rand(*q.shape[:2], case.size // 2).repeat(1, 1, 2) * 7
+    new = (q, k, v, angles.cos().to(q), angles.sin().to(q))
+    keys, values = k_cache.clone(), v_cache.clone()
+    expected = twins.rope_attention(*new, keys, values, *rest)
+    assert_close(kernels.rope_attention(*new, k_cache, v_cache, *rest), expected)
+    assert_close(k_cache, keys)
+    assert torch.equal(v_cache, values)
+
+
 def test_kernel_reads_nothing_outside_the_live_window(kernels, twins, device):
     _, args = Case((90, 30), 3, 3, window=8).build(torch.float32, device)
     expected = twins.tree_attention(*args)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from spec_kernels import Layout
+from spec_kernels.choose_children import Draw
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Workload:
             new, size, like = self.new, self.size, {"dtype": self.dtype}
             nodes, zero = torch.arange(new)[None], torch.zeros(1, dtype=torch.int64)
             layout = Layout(zero, zero + self.bound, torch.ones(1, new, new).tril().bool(), nodes, self.bound)
-            cache = torch.randn(2, 1, self.kv_heads, self.bound + 1024, size, **like)
+            cache = torch.randn(2, 1, self.kv_heads, self.bound + 2048, size, **like)
             counts = [self.heads, self.kv_heads, self.kv_heads]
             q, k, v = torch.randn(1, new, sum(counts), size, **like).split(counts, 2)
             extras = (1024, 50.0, torch.randn(self.heads, **like)) if self.extras else ()
@@ -35,15 +36,27 @@ class Workload:
             logits = torch.randn(1, new, self.vocabulary, **like)
             tree = (logits, nodes, nodes - 1, 4)
             sampled = (*tree, 0.8, zero, zero)
+            rope = (q, k, v, *torch.randn(2, 1, new, size, **like), *cache, layout)
+            scores, ids = logits[:, :, ::4].float(), torch.arange(0, self.vocabulary, 4)
+            draw = Draw(0.8, zero, zero, 1, self.vocabulary)
+            experts = torch.randn(8, 2 * size, self.heads * size, **like).mT
             return {
                 "attention": ("tree_attention", (q, *cache, layout, 0.1, *extras)),
-                "rope": ("rope_store", (q, k, v, *torch.randn(2, 1, new, size, **like), *cache, layout)),
+                "rope": ("rope_store", rope),
+                "rope and attention": ("rope_attention", (*rope, 0.1, *extras)),
                 "norm": ("rms_norm", (hidden, hidden[0, 0], 1e-5)),
+                "add and norm": ("add_rms_norm", (hidden, hidden, hidden[0, 0], 1e-5)),
+                "experts": ("expert_matmul", (hidden[0], experts, nodes[0] % 8)),
+                "filter": ("filter_logits", (logits, 0.8, 0, 0.9)),
+                "best": ("choose_children", (logits.float(), None, nodes, 2)),
+                "best of some": ("choose_children", (scores, ids, nodes, 2)),
+                "draw": ("choose_children", (logits.float(), None, nodes, 2, draw)),
+                "draw from some": ("choose_children", (scores, ids, nodes, 2, draw)),
                 "gate": ("silu_mul", (hidden.repeat(1, 1, 7),)),
                 "greedy": ("greedy_verify", tree),
                 "match": ("sampled_verify", sampled),
                 "rejection": ("sampled_verify", (*sampled, logits.float().softmax(2))),
-                "compact": ("compact_kv", (cache, zero, zero, nodes[:, :5] * 2, zero + 2)),
+                "compact": ("compact_kv", (cache, zero, zero, torch.arange(5)[None] * 2, zero + 2)),
             }
 
     def run(self, backend, *names):

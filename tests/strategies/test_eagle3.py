@@ -299,7 +299,7 @@ def test_an_untrained_part_is_named_where_the_target_has_none_better(target, tmp
 def test_theta_and_scaling_may_stand_in_different_keys(target, tmp_path):
     config = {"rope_theta": None, "rope_parameters": {"rope_theta": 77.0, "rope_type": "default"}}
     path, _, _ = write(tmp_path, config | {"rope_scaling": {"type": "linear", "factor": 2.0}})
-    frequencies = Eagle3(target, path).checkpoint.network.rotary.inv_freq.cpu()
+    frequencies = Eagle3(target, path).checkpoint.network.rotary.original.inv_freq.cpu()
     torch.testing.assert_close(frequencies, 77.0 ** (-torch.arange(8) / 8) / 2)
 
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from harness.engine.attention import Step
 from harness.engine.cache import KVCache
+from harness.engine.fusion.layers import Angles
 from spec_kernels.cpu import Block, Stack
-
-Angles = tuple[Tensor, Tensor]
 
 # Beyond this, arithmetic dwarfs the launches, and holding every block's output would only cost memory.
 MAX_ROWS = 64

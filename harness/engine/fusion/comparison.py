@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.engine.attention import Step, Survey, chain_layout
+from harness.engine.attention import DryRun, Step, chain_layout
 from harness.engine.cache import Geometry, KVCache
 from spec_kernels import Backend
 
@@ -68,13 +68,13 @@ class Call:
         return layer(*self.args, **self.kwargs)
 
 
-def short_pass(module: nn.Module, step: Step | Survey, device: torch.device) -> Tensor:
+def short_pass(module: nn.Module, step: Step | DryRun, device: torch.device) -> Tensor:
     """The last logits of a chain of TOKENS."""
     ids = torch.arange(TOKENS, device=device)[None]
     return module(input_ids=ids % 2, position_ids=ids, use_cache=False, logits_to_keep=1, step=step).logits
 
 
-def observe_calls(module: nn.Module, survey: Survey, device: torch.device) -> dict[str, Call]:
+def observe_calls(module: nn.Module, run: DryRun, device: torch.device) -> dict[str, Call]:
     """The call of each layer that one pass reaches, by name."""
     calls: dict[str, Call] = {}
 
@@ -84,7 +84,7 @@ def observe_calls(module: nn.Module, survey: Survey, device: torch.device) -> di
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
             hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name), with_kwargs=True))
-        short_pass(module, survey, device)
+        short_pass(module, run, device)
     return calls
 
 

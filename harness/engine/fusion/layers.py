@@ -1,20 +1,36 @@
 """The fused layers. Each is called as the transformers layer that it replaces."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness.engine.attention import Step
-from spec_kernels import Backend
+from spec_kernels import Backend, host
+
+Angles = tuple[Tensor, Tensor]
 
 
 class FusedNorm(nn.Module):
     def __init__(self, weight: Tensor, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight, self.eps, self.backend = weight, eps, backend
+        self._known: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._known:
+            summed, normed = self._known.pop()
+            if x is summed:
+                return normed
         return self.backend.rms_norm(x, self.weight, self.eps)
+
+    def add(self, x: Tensor, delta: Tensor) -> Tensor:
+        """x + delta. The same launch finds its norm, which is kept for the next call."""
+        if not self.backend.uses_triton or x.dtype != delta.dtype:
+            return x + delta
+        self._known[:] = [self.backend.add_rms_norm(x, delta, self.weight, self.eps)]
+        return self._known[0][0]
 
 
 class FusedMLP(nn.Module):
@@ -44,22 +60,66 @@ class FusedAttention(nn.Module):
         self.layer, self.heads, self.options = layer, heads, options
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        *_: Any,
-        step: Step,
-        **__: Any,
+        self, hidden_states: Tensor, position_embeddings: Angles, *_: Any, step: Step, **__: Any
     ) -> tuple[Tensor, None]:
-        q = self.project(hidden_states, *position_embeddings, step)
-        mixed = step.backend.tree_attention(q, *step.cache.layers[self.layer], step.layout, **self.options)
+        q, k, v = self.project(hidden_states)
+        caches = step.cache.layers[self.layer]
+        mixed = step.backend.rope_attention(
+            q, k, v, *position_embeddings, *caches, step.layout, **self.options
+        )
         return self.o_proj(mixed.flatten(2)), None
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor, step: Step) -> Tensor:
-        """Stores the keys and values of x [B, N, hidden size], and returns its queries [B, N, Hq, D]."""
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """x [B, N, hidden size] -> queries, keys and values [B, N, heads, D], not yet rotated."""
         q, k, v = self.qkv_proj(x).unflatten(2, (sum(self.heads), -1)).split_with_sizes(self.heads, 2)
-        if self.q_norm is not None:
-            q = self.q_norm(q)
-        if self.k_norm is not None:
-            k = self.k_norm(k)
-        return step.backend.rope_store(q, k, v, cos, sin, *step.cache.layers[self.layer], step.layout)
+        return self.q_norm(q) if self.q_norm else q, self.k_norm(k) if self.k_norm else k, v
+
+
+class ResidualBlock(nn.Module):
+    """A decoder block that leaves each addition to the norm after it. It still returns the whole sum."""
+
+    input_layernorm: nn.Module
+    self_attn: FusedAttention
+    post_attention_layernorm: FusedNorm
+    mlp: nn.Module
+
+    def __init__(self, children: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.add_output: Callable[[Tensor, Tensor], Tensor] = torch.add  # or the next norm's `add`
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(
+        self, hidden_states: Tensor, *_: Any, position_embeddings: Angles, step: Step, **__: Any
+    ) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(hidden_states), position_embeddings, step=step)[0]
+        x = self.post_attention_layernorm.add(hidden_states, attended)
+        change = self.mlp(self.post_attention_layernorm(x))
+        return self.add_output(x, change if isinstance(change, Tensor) else change[0])
+
+
+class FusedExperts(nn.Module):
+    """Gated experts that a CUDA graph can hold. PyTorch's grouped product reads the device on most GPUs."""
+
+    def __init__(self, original: Any, backend: Backend) -> None:
+        super().__init__()
+        self.original, self.backend = original, backend
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if host.readable(hidden_states) and not self.backend.uses_triton:
+            return self.original(hidden_states, top_k_index, top_k_weights)
+        return self.mix(hidden_states, top_k_index, top_k_weights)
+
+    def mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x [T, hidden size]; each token's experts and their weights [T, k]."""
+        experts = chosen.flatten()
+        rows = x[:, None].expand(*chosen.shape, -1).flatten(0, 1)
+        gated = self.original._apply_gate(self._project("gate_up_proj", rows, experts))
+        outputs = self._project("down_proj", gated, experts).view(*chosen.shape, -1)
+        return (outputs * weights[..., None]).sum(1).to(x.dtype)
+
+    def _project(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:
+        original = self.original
+        matrices = getattr(original, name)
+        out = self.backend.expert_matmul(rows, matrices if original.is_transposed else matrices.mT, experts)
+        return out + getattr(original, f"{name}_bias")[experts] if original.has_bias else out

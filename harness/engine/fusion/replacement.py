@@ -1,12 +1,13 @@
 """Names only suggest a fused layer. It takes the original's place if the two agree."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness.engine.attention import Survey
+from harness.engine.attention import DryRun
 from harness.engine.cache import Geometry
 from harness.engine.fusion.blocks import FusedBlock, Lookahead
 from harness.engine.fusion.comparison import (
@@ -18,11 +19,14 @@ from harness.engine.fusion.comparison import (
     observe_calls,
     short_pass,
 )
-from harness.engine.fusion.layers import FusedAttention, FusedMLP, FusedNorm
+from harness.engine.fusion.layers import FusedAttention, FusedExperts, FusedMLP, FusedNorm, ResidualBlock
+from harness.engine.fusion.rotary import RotaryTable
 from harness.engine.linear import join
 from spec_kernels import Backend
 from spec_kernels.cpu import Block, Norm, PackedMatrix
+from spec_kernels.launch import LaunchError
 
+BLOCK = "input_layernorm self_attn post_attention_layernorm mlp"
 Swap = Callable[[Any, Call, Backend], nn.Module | None]
 
 
@@ -31,12 +35,12 @@ def fuse(module: nn.Module, backend: Backend) -> list[str]:
     """Fuses a prepared causal LM that already uses our attention, in place. Returns notes for the cell."""
     if backend.device.type == "meta":
         return []  # A comparison needs values.
-    swaps: list[Swap] = [_norm, _mlp, _attention]
-    if backend.name == "auto" and backend.device.type == "cpu":
-        swaps.append(_block)
-    survey = Survey()
-    _swap_layers(module, observe_calls(module, survey, backend.device), swaps, backend)
-    _look_ahead(module, survey.layers, backend)
+    swaps: list[Swap] = [_norm, _mlp, _attention, _rotary]
+    swaps += [_block] if backend.uses_cpu_kernels else [_experts, _residual_block]
+    run = DryRun()
+    _swap_layers(module, observe_calls(module, run, backend.device), swaps, backend)
+    _look_ahead(module, run.layers, backend)
+    _link_norms(module, run.layers, backend)
     layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "layer_idx")]
     fused = {layer.layer_idx for layer in layers if isinstance(layer, FusedAttention)}
     if plain := {layer.layer_idx for layer in layers} - fused:
@@ -58,6 +62,9 @@ def _swap_layers(
                 # A parent may read its child's settings, such as the kind of mask that it takes.
                 vars(fused).update({k: v for k, v in vars(original).items() if not hasattr(fused, k)})
                 module.set_submodule(name, fused.eval())
+                if isinstance(fused, RotaryTable):
+                    parent = module.get_submodule(name.rpartition(".")[0])
+                    parent.register_forward_pre_hook(fused.before_pass, with_kwargs=True)
 
 
 def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Backend) -> None:
@@ -79,12 +86,36 @@ def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Ba
         logits(None)
 
 
+def _link_norms(module: Any, geometry: Mapping[int, Geometry], backend: Backend) -> None:
+    """Leaves a block's last addition to the norm that is next seen to take its output, unedited."""
+    last: list[tuple[ResidualBlock, Tensor, Tensor]] = []
+
+    def leave(block: ResidualBlock, _args: Any, output: Tensor) -> None:
+        last[:] = [(block, output, output.clone())]
+
+    def enter(norm: FusedNorm, args: Any) -> None:
+        if last:
+            block, output, copy = last.pop()
+            if args[0] is output and torch.equal(output, copy):
+                block.add_output = norm.add
+
+    blocks = [layer for layer in module.modules() if isinstance(layer, ResidualBlock)]
+    if blocks:
+        with ExitStack() as hooks:
+            for block in blocks:
+                hooks.enter_context(block.register_forward_hook(leave))
+            for norm in (layer for layer in module.modules() if isinstance(layer, FusedNorm)):
+                hooks.enter_context(norm.register_forward_pre_hook(enter))
+            like = blocks[0].post_attention_layernorm.weight
+            short_pass(module, fresh_step(backend, geometry, like), backend.device)
+
+
 def _attempt(swap: Swap, original: nn.Module, call: Call, backend: Backend) -> nn.Module | None:
     try:
         return swap(original, call, backend)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, LaunchError):
         raise
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None  # The layer has the familiar names, and other shapes or arguments.
 
 
@@ -135,14 +166,43 @@ def _attention(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     heads = q.shape[2], k.shape[2], v.shape[2]
     fused = FusedAttention(join(parts[:-1]), q_norm, k_norm, parts[-1], layer, heads, options)
     step = fresh_step(backend, {layer: Geometry(k.shape[2], k.shape[3], v.shape[3])}, q)
-    queries = fused.project(stressed.hidden, cos, sin, step)
+    queries = backend.rope_store(
+        *fused.project(stressed.hidden), cos, sin, *step.cache.layers[layer], step.layout
+    )
     keys, values = (cache.transpose(1, 2) for cache in step.cache.layers[layer])
     output = fused.o_proj(noise(q).flatten(2))
     return fused if all(map(agree, (queries, keys, values, output), (q, k, v, expected))) else None
 
 
+def _rotary(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    if [*original.parameters()] or not any(name.endswith("inv_freq") for name, _ in original.named_buffers()):
+        return None
+    _, positions, *kinds = *call.args, *call.kwargs.values()
+    if positions.ndim != 2 or positions.is_floating_point() or any(isinstance(k, Tensor) for k in kinds):
+        return None  # Its angles depend on more than a position.
+    fused, step = RotaryTable(original), fresh_step(backend, {0: Geometry(1, 1, 1)}, call.hidden)
+    fused.serve(step.cache)
+    expected = call(original)
+    return fused if isinstance(expected, tuple) and all(map(agree, call(fused), expected)) else None
+
+
+def _experts(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    x, chosen, weights = call.args
+    if not (original.has_gate and original.gate_up_proj.dtype == original.down_proj.dtype == x.dtype):
+        return None
+    fused, inputs = FusedExperts(original, backend), (call.ladder()[0], chosen, weights)
+    return fused if agree(fused.mix(*inputs), original(*inputs)) else None
+
+
+def _residual_block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    parts = _children(original, BLOCK)
+    if not parts or not (isinstance(parts[1], FusedAttention) and isinstance(parts[2], FusedNorm)):
+        return None
+    return _if_identical(ResidualBlock(dict(original.named_children())), original, call, backend)
+
+
 def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
-    parts = _children(original, "input_layernorm self_attn post_attention_layernorm mlp")
+    parts = _children(original, BLOCK)
     if not parts or call.hidden.dtype != torch.float32:
         return None
     first, attention, second, mlp = parts
@@ -164,14 +224,19 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         size,
         **attention.options,
     )
-    fused = FusedBlock(block, attention.layer, dict(original.named_children()))
-    geometry = Geometry(attention.heads[1], size, size)
-    found, expected = (
-        call.stressed(fresh_step(backend, {attention.layer: geometry}, call.hidden))(layer)
-        for layer in (fused, original)
+    return _if_identical(
+        FusedBlock(block, attention.layer, dict(original.named_children())), original, call, backend
     )
-    # The two run the same kernels, so anything short of identity is a real difference.
-    return fused if isinstance(expected, Tensor) and torch.equal(found, expected) else None
+
+
+def _if_identical(block: nn.Module, original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    """The two run the same kernels, so anything short of identity is a real difference."""
+    attention, size = original.self_attn, call.kwargs["position_embeddings"][0].shape[-1]
+    geometry = {attention.layer: Geometry(attention.heads[1], size, size)}
+    found, expected = (
+        call.stressed(fresh_step(backend, geometry, call.hidden))(each) for each in (block, original)
+    )
+    return block if isinstance(expected, Tensor) and torch.equal(found, expected) else None
 
 
 def _as_norm(layer: nn.Module) -> Norm:

@@ -14,11 +14,11 @@ class _Stage(NamedTuple):
     """The expansion of one depth."""
 
     level: Level
-    picks: Tensor  # [W]: the frontier, among the nodes of its depth
+    picks: Tensor | None  # [W]: the frontier, among the nodes of its depth; None for all of them
     nodes: Tensor  # [W]: the frontier, among all nodes
     parents: Tensor  # [1, W]: in the previous frontier
     fan_out: int
-    children: Tensor  # the next depth's nodes, among the W * fan_out candidates
+    children: Tensor | None  # the next depth's nodes, among the W * fan_out candidates; None for all
 
 
 class _Plan(NamedTuple):
@@ -61,9 +61,9 @@ class FixedShape(Shape):
         levels = [tree.roots[:, None]]
         q = None
         for stage in stages:
-            frontier = levels[-1].index_select(1, stage.picks)
+            frontier = _pick(levels[-1], stage.picks)
             children = tree.expand(rank, frontier, stage.parents, stage.level, stage.fan_out)
-            levels.append(children.tokens.flatten(1).index_select(1, stage.children))
+            levels.append(_pick(children.tokens.flatten(1), stage.children))
             if children.q is not None:
                 q = children.q.new_zeros(size, self.nodes + 1, tree.vocab_size) if q is None else q
                 q.index_copy_(1, stage.nodes, children.q)
@@ -74,9 +74,12 @@ class FixedShape(Shape):
         def tensor(values: Iterable[int]) -> Tensor:
             return torch.tensor(list(values), dtype=torch.long, device=device)
 
+        def subset(places: list[int], size: int) -> Tensor | None:
+            return None if places == [*range(size)] else tensor(places)
+
         node = {path: index for index, path in enumerate(((), *self.paths))}
         stages: list[_Stage] = []
-        level, first = Level.root(device), 0
+        level, first, size = Level.root(device), 0, 1
         for depth, frontier in enumerate(self._frontiers):
             above = tensor(self._frontiers[depth - 1].index(p[:-1]) if depth else 0 for p in frontier)[None]
             level = level.below(above) if depth else level
@@ -88,10 +91,15 @@ class FixedShape(Shape):
             ]
             fan_out = 1 + max(choice for _, choice in choices)
             nodes = tensor(node[path] for path in frontier)
-            children = tensor(row * fan_out + choice for row, choice in choices)
-            stages.append(_Stage(level, nodes - first, nodes, above, fan_out, children))
-            first = node[self._children[frontier[0]][0]]
+            picks = subset([node[path] - first for path in frontier], size)
+            children = subset([row * fan_out + choice for row, choice in choices], len(frontier) * fan_out)
+            stages.append(_Stage(level, picks, nodes, above, fan_out, children))
+            first, size = first + size, len(choices)
         entry = {path: index for index, path in enumerate(self._children)}
         parents = tensor(node[path[:-1]] if path else -1 for path in node)
         entries = tensor(entry.get(path, 0) for path in node)
         return _Plan(stages, parents, entries, *ancestry(parents[None], self.depth))
+
+
+def _pick(tokens: Tensor, places: Tensor | None) -> Tensor:
+    return tokens if places is None else tokens.index_select(1, places)
