@@ -1,5 +1,6 @@
 """What the terminal shows while a sweep runs."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -7,7 +8,7 @@ from datetime import timedelta
 
 import rich.progress
 from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.utils import enable_progress_bars
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from rich.console import Console
 from rich.text import Text
 
@@ -24,9 +25,9 @@ Report = Callable[[float], None]
 
 def quiet_loading(cells: Sequence[Cell]) -> None:
     """Hide the libraries' progress bars, unless something has yet to be downloaded."""
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
+    disable_progress_bars()
+    if imported := sys.modules.get("transformers.utils.logging"):  # If it comes later, it follows the hub.
+        imported.disable_progress_bar()
     for path in {path for cell in cells for path in (cell.model.path, cell.drafter_path) if path}:
         with suppress(ValueError):  # no hub id either, which planning reports
             if not local_path(path).exists() and not try_to_load_from_cache(path, "config.json"):

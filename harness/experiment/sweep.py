@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 def run_sweep(composer: Composer, sweep: Sweep) -> Results:
     console, inputs = Console(), Inputs(sweep)
     say(console, "Reading the prompts and checkpoints", "dim")
+    quiet_loading(sweep.cells)
     asked = [inputs.fingerprint(cell) for cell in sweep.cells]
     if done := folder.finished_cells(sweep.output_dir, asked):
         say(console, f"Running 0 of {done} cells into {sweep.output_dir}")
@@ -34,7 +35,6 @@ def run_sweep(composer: Composer, sweep: Sweep) -> Results:
     from harness.experiment.jobs import make_jobs
     from harness.experiment.loader import Loader
 
-    quiet_loading(sweep.cells)
     jobs = make_jobs(sweep, inputs)
     with folder.claim(sweep.output_dir):
         results = run_jobs(console, composer, sweep, jobs, Loader())
