@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from http.client import HTTPException
 from io import TextIOWrapper
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import Any
@@ -25,6 +25,8 @@ from harness.errors import UserError
 from harness.workloads.fields import PROMPT_FIELDS
 from harness.workloads.json_rows import read_json
 from harness.workloads.values import MOST_READ_CHARACTERS, InvalidRowError, Row, key, lines
+
+TITLE_LINES = 10
 
 
 def is_url(location: str) -> bool:
@@ -92,15 +94,32 @@ def _read_parquet(data: Any, location: str) -> Iterator[Row]:
         yield f"{location}, row {number}", record
 
 
-def _first_line(stream: TextIOWrapper, location: str) -> str:
-    line = next((line for line in lines(stream, location) if not line.isspace()), "")
+def _first_line(stream: TextIOWrapper, location: str, fields: Sequence[str], delimiters: str) -> str:
+    """The first that is not blank. A title there is refused, if a wider line below it is clearly a header."""
+    numbered = enumerate(lines(stream, location), start=1)
+    filled = ((number, line[:10_000]) for number, line in numbered if not line.isspace())
+    head = list(islice(filled, TITLE_LINES + 1))
     stream.seek(0)
-    return line.rstrip("\n")
+    widest = 0
+    for number, line in head:
+        cells = [cell.strip('" \n') for cell in re.split(f"[{delimiters}]", line)]
+        width = sum(map(bool, cells))
+        if {*PROMPT_FIELDS, *map(key, fields)}.intersection(map(key, cells)):
+            if 0 < widest < width:
+                raise UserError(
+                    f"{location}, line {number} looks like a header, but a table's first row must be "
+                    "its header. Delete the lines above it."
+                )
+            break
+        widest = max(widest, width)
+    return head[0][1].rstrip("\n") if head else ""
 
 
-def _read_table(stream: TextIOWrapper, location: str, *_: Any, delimiters: str) -> Iterator[Row]:
+def _read_table(
+    stream: TextIOWrapper, location: str, fields: Sequence[str], *_: Any, delimiters: str
+) -> Iterator[Row]:
     """A header and its rows. The header shows the delimiter: prompts are too full of punctuation to."""
-    first_line = _first_line(stream, location)
+    first_line = _first_line(stream, location, fields, delimiters)
     delimiter = max(delimiters, key=first_line.count)
     # The default refuses a cell of 128 KiB, which is a 32k-token prompt.
     csv.field_size_limit(max(csv.field_size_limit(), MOST_READ_CHARACTERS // 4))
@@ -141,13 +160,13 @@ def _read_text(
     stream: TextIOWrapper, location: str, fields: Sequence[str], notes: list[str]
 ) -> Iterator[Row]:
     """A prompt on each line, unless the first shows a table, as a spreadsheet saves one, or JSON Lines."""
-    first = _first_line(stream, location)[:10_000]
+    first = _first_line(stream, location, fields, "\t")
     known = {*PROMPT_FIELDS, *map(key, fields)}
     delimiter = (
         "\t" if "\t" in first or not re.fullmatch(r"[\w\",;|]+", first) else max("\t,;|", key=first.count)
     )
     if known.intersection(key(cell.strip('" ')) for cell in first.split(delimiter)):
-        yield from _read_table(stream, location, delimiters=delimiter)
+        yield from _read_table(stream, location, fields, delimiters=delimiter)
     elif first.startswith('{"') and any(f'"{name}":' in first for name in known):
         yield from read_json(stream, location, fields, notes)
     else:
