@@ -1,1 +1,1 @@
-"""How near the engine is to the hardware's limit. It imports neither Hydra nor `datasets`."""
+"""The benchmark, which shows how near the engine is to the hardware's limit, and the GPU check."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.bench.timing import Case, stopwatch
+from harness.timing import stopwatch
 from spec_kernels.cpu.launch import Task, arguments, claim
 from spec_kernels.cpu.vectors import floats, load, splat, total
 
@@ -42,7 +42,8 @@ def sum_streams(buffer: Tensor, streams: int) -> Tensor:
     return sums.sum() + buffer[parts * streams * length :].sum()
 
 
-def read_bandwidth(device: torch.device) -> Case:
+def read_time(device: torch.device, size: int) -> Callable[[], float]:
+    """A function that measures the bandwidth, and returns the seconds that `size` bytes would take."""
     count = BUFFER_BYTES[device.type] // 4
     readers: list[Callable[[], Tensor]]
     if device.type == "cpu":
@@ -52,4 +53,4 @@ def read_bandwidth(device: torch.device) -> Case:
         buffer = torch.ones(count, device=device)
         readers = [buffer.sum, partial(torch.mv, buffer.view(-1, 4096), buffer[:4096])]
     watches = [stopwatch(reader, device) for reader in readers]
-    return lambda _: {"GB/s": buffer.nbytes / min(np.median([w() for _ in range(5)]) for w in watches) / 1e9}
+    return lambda: size / buffer.nbytes * min(float(np.median([w() for _ in range(5)])) for w in watches)

@@ -1,87 +1,121 @@
-"""The sections that need a loaded target: whole decodes, and single passes."""
+"""The sections that are sweeps. A sample is one prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
 
-import numpy as np
-import torch
+import pandas as pd
 
-from harness.bench.bandwidth import read_bandwidth
-from harness.bench.rounds import Decoding
-from harness.bench.setups import Settings, Setup
-from harness.bench.stock import Stock
-from harness.bench.timing import Case, Samples, interleave, milliseconds
-from harness.engine import Model, Request, Shape, shapes
-from harness.engine.attention import chain_layout
+from harness.bench import steps, sweeps
+from harness.bench.findings import Findings
+from harness.bench.models import BenchModel, Options
 
-BANDWIDTH, BASELINE = "read bandwidth", "baseline"
-TREES = {
-    "chain of 1": partial(shapes.chain, 1),
-    "chain of 2": partial(shapes.chain, 2),
-    "chain of 4": partial(shapes.chain, 4),
-    "sparse 3, depth 2": partial(shapes.sparse, 2, 3),
-    "dynamic 4, depth 3": partial(shapes.dynamic, 3, 4, 2),
-    "dynamic 15, depth 4": partial(shapes.dynamic, 4, 15),
-}
-NODES = (1, 2, 3, 5, 8, 16, 32)
-CONTEXTS = {"cpu": (128, 1024), "cuda": (128, 1024, 4096)}
+BASELINE = "baseline"
+MODES = {BASELINE: "plain", "draft": "assisted", "ngram": "prompt lookup"}  # transformers' own names
+TREES = (
+    ["draft_length=1,2,4"],
+    ["tree=sparse", "tree.nodes=3", "draft_length=2"],
+    ["tree=dynamic", "tree.nodes=4", "tree.width=2", "draft_length=3"],
+    ["tree=dynamic", "tree.nodes=15", "draft_length=4"],
+)
+BOOKKEEPING = "% in verify, cache and host"
 
 
-def decode(setup: Setup, target: Model, settings: Settings, notes: list[str]) -> Samples:
-    """Our baseline between the hardware's limit and transformers, on short prompts."""
-    requests = setup.requests(settings.prompts, settings.tokens)
-    trees = {
-        f"{name}, chain of 4": (name, shapes.chain(4))
-        for name in ("draft", "ngram")
-        if name in setup.strategies
-    }
-    ours = _ours(setup, target, requests, trees)
-    stock = Stock(setup, requests, target.dtype, target.device).cases()
-    samples = interleave({BANDWIDTH: read_bandwidth(target.device), **ours, **stock}, len(requests))
-    notes += [note for case in ours.values() for note in case.engine.notes]
-    _, read = setup.weight_bytes()
-    samples[BASELINE, "GB/s"] = list(np.array(samples[BASELINE, "tokens/s"]) * read / 1e9)
-    return samples
+def decode(model: BenchModel, options: Options) -> Findings:
+    """Our engine and transformers, on short prompts."""
+    shared = [name for name in MODES if name in model.strategies]
+    overrides = [f"strategy={','.join(shared)}", "dataset.categories=[chat,code,maths]"]
+    dtypes = "bfloat16,float32" if options.device == "cpu" else "auto"
+    found = _sweep(model, options, 1, overrides, [], ["runner=transformers", f"model.dtype={dtypes}"])
+    rates = found.samples["tokens/s"]
+    for strategy in shared:
+        [ours] = (case for case in rates if case.startswith(strategy))
+        fastest = rates.filter(like=f"transformers {MODES[strategy]}").max(axis=1)
+        found.ratios[f"{ours} over transformers {MODES[strategy]}, tokens/s"] = rates[ours] / fastest
+    return found
 
 
-def trees(setup: Setup, target: Model, settings: Settings, notes: list[str]) -> Samples:
+def trees(model: BenchModel, options: Options) -> Findings:
     """EAGLE-3 against our baseline. Acceptance varies by prompt, so it takes more and longer ones."""
-    if "eagle3" not in setup.strategies:
-        return {}
-    requests = setup.requests(2 * settings.prompts, 2 * settings.tokens, short=False)
-    ours = _ours(
-        setup, target, requests, {f"eagle3, {name}": ("eagle3", tree()) for name, tree in TREES.items()}
+    if "eagle3" not in model.drafters:
+        return Findings({}, notes=[f"{model.name} has no EAGLE-3 head, so no tree was timed."])
+    found = _sweep(model, options, 2, ["strategy=eagle3"], *TREES)
+    for unit in ("tokens/s", "ms/round"):
+        table = found.samples[unit]
+        for case in table.columns.drop(BASELINE):
+            found.ratios[f"{case} over the baseline, {unit}"] = table[case] / table[BASELINE]
+    return found
+
+
+def order(model: BenchModel, options: Options) -> Findings:
+    """Every strategy in turn, and then in reverse, each time with nothing compiled beforehand."""
+    costs = []
+    for strategies in (model.strategies, model.strategies[::-1]):
+        with TemporaryDirectory() as cold:
+            work = partial(_plain_steps, model, options, strategies)
+            costs.append(pd.DataFrame(steps.call(work, NUMBA_CACHE_DIR=cold, TRITON_CACHE_DIR=cold)))
+    forward, reverse = costs
+    both = forward.add_suffix(": forward").join(reverse.add_suffix(": reverse"))
+    ratios = {
+        f"{case}: reverse over forward, plain steps/round": reverse[case] / forward[case] for case in forward
+    }
+    return Findings({"plain steps/round": both}, ratios)
+
+
+def _plain_steps(model: BenchModel, options: Options, strategies: Sequence[str]) -> dict[str, list[float]]:
+    overrides = [f"strategy={','.join(strategies)}", "draft_length=2", "ignore_eos=true"]
+    times = _sweep(model, options, 1, overrides).samples["ms/round"]
+    return times.drop(columns=BASELINE).div(times[BASELINE], axis=0).to_dict("list")
+
+
+def _sweep(
+    model: BenchModel, options: Options, scale: int, overrides: list[str], *parts: list[str]
+) -> Findings:
+    overrides += [
+        sweeps.path("model.path", model.path),
+        *(sweeps.path(f"model.drafters.{name}", path) for name, path in model.drafters.items()),
+        *(f"device={options.device}", f"backend={options.backend}", "memory_share=0.9", "dataset.turns=1"),
+        *(f"dataset.limit={scale * options.prompts}", f"max_new_tokens={scale * options.tokens}"),
+    ]
+    results = sweeps.sweep(overrides, *parts, strict=options.backend == "triton")
+    cells = results.summary[results.summary["status"] == "ok"]
+    cells = cells.set_index("cell").assign(case=[_case(cell) for cell in cells.itertuples()])
+    rounds = results.rounds.groupby(["prompt_id", results.rounds["cell"].map(cells["case"])])
+    seconds, tokens, counts = (
+        column.unstack().reindex(columns=cells["case"])
+        for column in (rounds["seconds"].sum(), rounds["emitted"].sum(), rounds.size())
     )
-    samples = interleave(ours, len(requests))
-    notes += [note for case in ours.values() for note in case.engine.notes]
-    return samples
+    if model.shape:  # What a random drafter gets accepted means nothing.
+        tokens[list(cells["case"][cells["strategy"] != BASELINE])] = float("nan")
+    samples = {
+        "tokens/s": tokens / seconds,
+        "ms/round": 1e3 * seconds / counts,
+        "tokens/round": tokens / counts,
+    }
+    if options.device == "cpu":  # A GPU's phases come from an eager pass, which says little of its graphs.
+        shares = cells.set_index("case")[["verify_share", "cache_share", "host_share"]].dropna()
+        samples[BOOKKEEPING] = 100 * shares.sum(axis=1).to_frame().T
+    notes = [
+        line
+        for column in ("reason", "notes")
+        for line in "\n".join(results.summary[column]).splitlines()
+        if line
+    ]
+    began = (
+        results.requests.explode("slice_began").dropna(subset="slice_began").groupby("cell")["slice_began"]
+    )
+    if began.min().max() > began.max().min():
+        notes.append(
+            "Not all cases took turns, for lack of memory or of prompts, so the ratios hold some drift."
+        )
+    return Findings(samples, notes=notes)
 
 
-def passes(setup: Setup, target: Model, settings: Settings, notes: list[str]) -> Samples:
-    """The target's pass, with logits for every node, against node count and context length."""
-    contexts = [each for each in CONTEXTS[target.device.type] if each + max(NODES) <= target.context_limit]
-    cache = target.new_cache(1, max(contexts, default=0) + max(NODES))
-    for keys, values in cache.layers.values():  # Untouched zeros would all be one page, always in the cache.
-        keys.normal_(), values.normal_()
-    slot = torch.zeros(1, dtype=torch.long, device=target.device)
-    cases: dict[str, Case] = {}
-    for context in contexts:
-        for nodes in NODES:
-            tokens = torch.arange(nodes, device=target.device)[None]
-            work = partial(target.score, tokens, chain_layout(slot, slot + context, nodes, context), cache)
-            cases[pass_name(context, nodes)] = milliseconds(work, target.device)
-    return interleave(cases, settings.repeats)
-
-
-def pass_name(context: int, nodes: int) -> str:
-    return f"context {context}, nodes {nodes}"
-
-
-def _ours(
-    setup: Setup, target: Model, requests: Sequence[Request], trees: Mapping[str, tuple[str, Shape]]
-) -> dict[str, Decoding]:
-    """The baseline, and each tree with a drafter of its own, since a drafter serves one engine at a time."""
-    cases = {BASELINE: Decoding(target, None, None, requests)}
-    for name, (strategy, shape) in trees.items():
-        cases[name] = Decoding(target, setup.drafter(strategy, target), shape, requests, bool(setup.shape))
-    return cases
+def _case(cell: Any) -> str:
+    if cell.runner == "transformers":
+        return f"transformers {MODES[cell.strategy]}, {cell.dtype}"
+    if cell.strategy == BASELINE:
+        return BASELINE
+    tree = "chain of" if cell.tree == "chain" else f"{cell.tree} {cell.nodes:.0f}, depth"
+    return f"{cell.strategy}, {tree} {cell.draft_length:.0f}"

@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 import pandas as pd
 import torch
 
-from harness.bench.setups import SYNTHETIC
+from harness.bench.synthetic import LLAMA_8B
 from harness.experiment import provenance
 
 # Compiling dominates the kernel tests, and runs on the host's cores.
@@ -27,7 +27,7 @@ SUITES = {
     "conformance": ["tests/strategies/test_conformance.py"],
     "graphs": ["tests/engine/test_graphs.py"],
 }
-BENCHMARK = ["--device", "cuda", "--models", SYNTHETIC.name]
+BENCHMARK = ["--device", "cuda", "--models", LLAMA_8B]
 TAIL = 6000  # characters of a failed step's output that the result keeps
 
 

@@ -28,8 +28,8 @@ def _rates(axes: Axes, rows: pd.DataFrame) -> None:
 
 
 def _passes(axes: Axes, rows: pd.DataFrame) -> None:
-    sizes = rows["case"].str.extract(r"context (?P<context>\d+), nodes (?P<nodes>\d+)").astype(int)
-    for context, line in rows.join(sizes).groupby("context"):
+    sizes = rows["case"].str.extract(r"context (?P<context>\d+), nodes (?P<nodes>\d+)").dropna().astype(int)
+    for context, line in sizes.join(rows).groupby("context"):
         axes.plot(line["nodes"], line["median"], marker="o", label=f"context {context}")
         axes.fill_between(line["nodes"], line["low"], line["high"], alpha=0.2)
     axes.set(xlabel="nodes, with the root", ylabel="ms per pass", ylim=(0, None))
@@ -51,7 +51,7 @@ PANELS: dict[str, Callable[[Axes, pd.DataFrame], None]] = {
 
 
 def plot(measurements: pd.DataFrame, hardware: str) -> Figure:
-    drawn = measurements[measurements["section"].isin(list(PANELS))].dropna(subset="median")
+    drawn = measurements[measurements["section"].isin(list(PANELS))]
     groups = list(drawn.groupby(["section", "model"], sort=False))
     height = max(1, -(-len(groups) // 2))
     figure = Figure(figsize=(13, 4.2 * height), layout="constrained")

@@ -1,67 +1,59 @@
-"""A run as tables, a page of Markdown and a plot."""
+"""The sections that have run, as tables, a page of Markdown and a plot."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from harness.analysis.tables import Table, csv_text, markdown_text, number
+from harness.analysis.tables import MISSING, Table, csv_text, markdown_text
+from harness.bench import steps
 from harness.bench.plot import plot
-from harness.bench.suite import Run
-from harness.bench.timing import Spread
-from harness.experiment import provenance
+
+SPREAD = ["median", "low", "high"]
 
 
-def measurements(run: Run) -> pd.DataFrame:
-    rows = [
-        (run.hardware, section, model, case, unit, *Spread.of(values), int(pd.Series(values).count()))
-        for (section, model), samples in run.results.items()
-        for (case, unit), values in samples.items()
-    ]
-    return pd.DataFrame(
-        rows, columns=["hardware", "section", "model", "case", "unit", *Spread._fields, "samples"]
+def write(records: Mapping[str, steps.Record], hardware: str, folder: Path) -> Table:
+    """Returns the table of ratios."""
+    sections = [record["result"] for record in records.values() if "section" in record.get("result", {})]
+    found = pd.DataFrame(
+        [each | row for each in sections for row in each["measurements"]],
+        columns=["hardware", "section", "model", "case", "unit", *SPREAD, "samples"],
     )
+    rows = [{"where": each["model"], **row} for each in sections for row in each["ratios"]]
+    ratios = pd.DataFrame(rows, columns=["hardware", "where", "measure", *SPREAD])
+    for name, frame in (("measurements", found), ("targets", ratios)):
+        (folder / f"{name}.csv").write_text(
+            csv_text(frame.assign(hardware=hardware)), encoding="utf-8", newline=""
+        )
+    table = Table(
+        ["Where", "Measure", "Median (range)"], [[r["where"], r["measure"], _text(r)] for r in rows], 2
+    )
+    blocks = [f"# Benchmark on {markdown_text(hardware)}\n"]
+    blocks += _bullets(
+        [steps.status(name, record) for name, record in records.items() if not record["passed"]]
+    )
+    blocks += ["## Ratios\n", table.markdown(), *(block for each in sections for block in _section(each))]
+    (folder / "bench.md").write_text("\n".join(blocks), encoding="utf-8")
+    plot(found, hardware).savefig(folder / "bench.png", dpi=130)
+    return table
 
 
-def target_rows(run: Run) -> pd.DataFrame:
-    rows = [(run.hardware, t.where, t.measure, t.goal, *t.found, t.verdict) for t in run.targets]
-    return pd.DataFrame(rows, columns=["hardware", "where", "measure", "target", *Spread._fields, "verdict"])
-
-
-def target_table(run: Run) -> Table:
-    rows = [[t.where, t.measure, t.goal, _with_range(t.found), t.verdict] for t in run.targets]
-    return Table(["Where", "Measure", "Target", "Median (range)", "Verdict"], rows, text_columns=3)
-
-
-def write(run: Run, folder: Path) -> None:
-    found = measurements(run)
-    for name, frame in (("measurements", found), ("targets", target_rows(run))):
-        (folder / f"{name}.csv").write_text(csv_text(frame), encoding="utf-8", newline="")
-    (folder / "bench.md").write_text(_page(run), encoding="utf-8")
-    plot(found, run.hardware).savefig(folder / "bench.png", dpi=130)
-
-
-def _page(run: Run) -> str:
-    settings = run.settings
-    facts = provenance.packages() | {"commit": provenance.commit() or "unknown"}
-    facts |= {name: str(getattr(settings, name)) for name in ("prompts", "tokens", "repeats")}
-    blocks = [
-        f"# Benchmark on {markdown_text(run.hardware)}\n",
-        markdown_text(", ".join(f"{name} {value}" for name, value in facts.items())) + "\n",
-        *(f"- {markdown_text(note)}\n" for note in dict.fromkeys(run.notes)),
-        "## Targets\n",
-        target_table(run).markdown(),
+def _section(found: Mapping[str, Any]) -> list[str]:
+    values = {(row["case"], row["unit"]): _text(row) for row in found["measurements"]}
+    cases, units = (dict.fromkeys(key[part] for key in values) for part in (0, 1))
+    rows = [[case, *(values.get((case, unit), MISSING) for unit in units)] for case in cases]
+    return [
+        f"## {found['section']}: {markdown_text(found['model'])}\n",
+        *_bullets([", ".join(f"{name} {value}" for name, value in found["facts"].items()), *found["notes"]]),
+        Table(["Case", *units], rows).markdown() if rows else "",
     ]
-    for (section, model), samples in run.results.items():
-        units = list(dict.fromkeys(unit for _, unit in samples))
-        rows = [
-            [case, *(_with_range(Spread.of(samples.get((case, unit), []))) for unit in units)]
-            for case in dict.fromkeys(case for case, _ in samples)
-        ]
-        if rows:
-            blocks += [f"## {section}: {markdown_text(model)}\n", Table(["Case", *units], rows).markdown()]
-    return "\n".join(blocks)
 
 
-def _with_range(spread: Spread) -> str:
-    median, low, high = (number(value, ".0f" if value >= 100 else "#.3g") for value in spread)
+def _bullets(lines: Sequence[str]) -> list[str]:
+    return [f"- {markdown_text(line)}\n" for line in lines]
+
+
+def _text(row: Mapping[str, float]) -> str:
+    median, low, high = (format(row[name], ".0f" if row[name] >= 100 else "#.3g") for name in SPREAD)
     return f"{median} ({low} to {high})" if low != high else median

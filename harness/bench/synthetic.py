@@ -1,23 +1,27 @@
 """Random weights in real shapes, made with no network. They tell a round's cost, never its acceptance."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, LlamaConfig
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-# Small, so that a deep random network does not magnify 16-bit rounding past the load-time probe.
-SPREAD = 0.005
+from harness.bench import steps
+from harness.engine.loading import choose_device
+
+CACHE = Path("results/runs/synthetic")
+TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
 
 
 @dataclass(frozen=True)
-class Shape:
+class Dimensions:
     layers: int
     hidden: int
     inner: int
@@ -25,6 +29,7 @@ class Shape:
     kv_heads: int
     vocabulary: int
     draft_vocabulary: int
+    spread: float  # of the weights
 
     @property
     def head_size(self) -> int:
@@ -42,23 +47,53 @@ class Shape:
 
     def config(self) -> Any:
         return LlamaConfig(
-            **self.sizes(), num_hidden_layers=self.layers, initializer_range=SPREAD, eos_token_id=None
+            **self.sizes(), num_hidden_layers=self.layers, initializer_range=self.spread, eos_token_id=None
         )
 
 
-LLAMA_8B = Shape(
-    32, hidden=4096, inner=14336, heads=32, kv_heads=8, vocabulary=128256, draft_vocabulary=32000
-)
+LLAMA_8B = "synthetic-llama-3.1-8b"
+SHAPES = {
+    # A small spread, so that a deep random network does not magnify 16-bit rounding past the load-time probe.
+    LLAMA_8B: Dimensions(32, 4096, 14336, 32, 8, 128256, 32000, spread=0.005),
+    # Its attention is far from uniform, so that reading the wrong keys changes its tokens.
+    "synthetic-small": Dimensions(4, 1024, 2048, 8, 2, 128256, 32000, spread=0.04),
+    "synthetic-tiny": Dimensions(3, 32, 48, 2, 1, 256, 64, spread=0.1),
+}
 
 
-def target(shape: Shape, dtype: torch.dtype, device: torch.device) -> Any:
-    with device:
-        return AutoModelForCausalLM.from_config(shape.config(), dtype=dtype).eval()
+def checkpoint(name: str) -> Path:
+    """A target with a tokenizer of bytes, and its head in `eagle3/`. It is written once, and then kept."""
+    shape, folder = SHAPES[name], (CACHE / name).resolve()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    done = folder / "shape.txt"
+    with FileLock(CACHE / f".{name}.lock"):
+        if not (done.exists() and done.read_text() == repr(shape)):
+            print(f"Writing random weights to {folder}")
+            shutil.rmtree(folder, ignore_errors=True)
+            steps.call(partial(_write, shape, folder))  # apart, so that it is in no section's peak memory
+            done.write_text(repr(shape))
+    return folder
 
 
-@contextmanager
-def eagle3_folder(shape: Shape, device: torch.device) -> Iterator[str]:
-    """A head in the original layout, on disk so that it goes through the reader that real ones do."""
+def _write(shape: Dimensions, folder: Path) -> None:
+    torch.manual_seed(0)
+    with choose_device("auto"):
+        module = AutoModelForCausalLM.from_config(shape.config(), dtype=torch.bfloat16)
+    module.save_pretrained(folder, max_shard_size="4GB")
+    _tokenizer().save_pretrained(folder)
+    _write_head(shape, folder / "eagle3")
+
+
+def _tokenizer() -> Any:
+    tokens = {char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(tokens, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
+
+
+def _write_head(shape: Dimensions, folder: Path) -> None:
+    """In the original layout, so that it goes through the reader that real ones do."""
     hidden, keys = shape.hidden, shape.kv_heads * shape.head_size
     matrices = {
         "fc": (hidden, 3 * hidden),
@@ -72,12 +107,11 @@ def eagle3_folder(shape: Shape, device: torch.device) -> Iterator[str]:
         "lm_head": (shape.draft_vocabulary, hidden),
     }
     norms = ("midlayer.hidden_norm", "midlayer.input_layernorm", "midlayer.post_attention_layernorm", "norm")
-    weights = {name: SPREAD * torch.randn(size, device=device) for name, size in matrices.items()}
+    weights = {name: shape.spread * torch.randn(size) for name, size in matrices.items()}
     weights |= {name: torch.ones(hidden) for name in norms}
-    tensors = {f"{name}.weight": weight.bfloat16().cpu() for name, weight in weights.items()}
+    tensors = {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()}
     tensors["d2t"] = torch.zeros(shape.draft_vocabulary, dtype=torch.long)
-    with TemporaryDirectory() as folder:
-        save_file(tensors, Path(folder, "model.safetensors"))
-        config = shape.sizes() | {"num_hidden_layers": 1, "draft_vocab_size": shape.draft_vocabulary}
-        Path(folder, "config.json").write_text(json.dumps(config))
-        yield folder
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    config = shape.sizes() | {"num_hidden_layers": 1, "draft_vocab_size": shape.draft_vocabulary}
+    (folder / "config.json").write_text(json.dumps(config))

@@ -1,85 +1,120 @@
-import json
 import shutil
-import subprocess
-import sys
-from dataclasses import replace
+from itertools import count
 
 import pandas as pd
 import pytest
+import torch
 
-from harness.bench import __main__ as command
-from harness.bench import setups, suite
-from tests.tiny import CONFORMANCE, TARGET
+from harness.bench import decoding, passes, suite, synthetic
+from harness.bench.__main__ import main
+from harness.bench.bandwidth import sum_streams
+from harness.bench.findings import Findings
+from harness.bench.models import BenchModel, Options
+from tests.tiny import CONFORMANCE, TARGET, random_model
 
 QUICK = ["--device", "cpu", "--prompts", "1", "--tokens", "4", "--repeats", "2"]
 
 
-def test_every_cpu_target_is_measured(small, monkeypatch, tmp_path, capsys):
-    """The tiny target stands in for both models."""
-    drafters = (("draft", TARGET), ("eagle3", str(CONFORMANCE / "eagle3")))
-    monkeypatch.setattr(command, "SMALL", replace(setups.SMALL, path=TARGET, drafters=drafters))
-    monkeypatch.setattr(command, "LARGE", replace(setups.LARGE, path=TARGET, drafters=drafters[:1]))
-    requests = setups.Setup.requests
-    monkeypatch.setattr(
-        setups.Setup, "requests", lambda self, count, tokens, short=True: requests(self, count, 12)
-    )
-    assert command.main([*QUICK, "--output-dir", str(tmp_path)]) == 0
+def bench(folder, *arguments):
+    assert main([*QUICK, "--output-dir", str(folder), *arguments]) == 0
+    return pd.read_csv(folder / "measurements.csv"), pd.read_csv(folder / "targets.csv")
 
-    targets, found = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("targets", "measurements"))
-    on_gpu = targets["where"].str.startswith("GPU")
-    assert (targets["verdict"] == "not measured").tolist() == on_gpu.tolist()
-    assert set(found["section"]) == set(suite.SECTIONS)
-    for mode in ("plain", "assisted", "prompt lookup"):
-        assert found["case"].str.startswith(f"transformers {mode}").any()
+
+def test_decode_sets_each_strategy_against_its_peer(here, tmp_path):
+    arguments = ["--models", TARGET, "--draft", TARGET, "--sections", "decode", "--tokens", "12"]
+    found, ratios = bench(tmp_path, *arguments)
+    rates = found[found["unit"] == "tokens/round"].set_index("case")["median"]
     # The draft model is the target, so rounds emit 5, 5 and the 1 token that is left.
-    rates = found[found["unit"] == "tokens/round"].groupby("case")["median"].max()
-    assert rates["draft, chain of 4"] == pytest.approx(11 / 3)
-    assert rates["baseline"] == 1
+    assert (rates["draft, chain of 4"], rates["baseline"]) == (pytest.approx(11 / 3), 1)
+    peers = {
+        f"transformers {mode}, {dtype}"
+        for mode in decoding.MODES.values()
+        for dtype in ("float32", "bfloat16")
+    }
+    assert peers < set(rates.index) and len(ratios) == 3
     assert found["hardware"][0] in (tmp_path / "bench.md").read_text()
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
-    assert "missed" in capsys.readouterr().out
 
 
-def test_a_synthetic_drafter_has_a_cost_and_no_rate(small, shape, monkeypatch, tmp_path):
-    name = setups.SYNTHETIC.name
-    monkeypatch.setitem(setups.PRESETS, name, replace(setups.SYNTHETIC, shape=shape))
-    arguments = ["--models", name, "--sections", "decode", "trees", "--output-dir", str(tmp_path)]
-    assert command.main([*QUICK, *arguments]) == 0
-    found = pd.read_csv(tmp_path / "measurements.csv")
-    assert set(found[found["case"].str.startswith("eagle3")]["unit"]) == {"ms/round", "% outside passes"}
-    assert found["model"].str.startswith("synthetic").all()
+def test_a_ratio_pairs_prompts_and_takes_the_faster_dtype_on_each(monkeypatch):
+    rates = {
+        "baseline": [10, 20, 6],
+        "transformers plain, float32": [5, 3, 6],
+        "transformers plain, bfloat16": [1, 4, None],
+        "ngram, chain of 4": [1, 1, 1],
+    }
+    monkeypatch.setattr(decoding, "_sweep", lambda *_: Findings({"tokens/s": pd.DataFrame(rates)}))
+    [ratio] = decoding.decode(BenchModel("m"), Options("cpu")).record()["ratios"]
+    assert (ratio["median"], ratio["low"], ratio["high"]) == (2, 1, 5)
+
+
+def test_the_bandwidth_share_is_the_time_that_the_weights_need_over_the_steps(monkeypatch):
+    seconds = count(1)
+    monkeypatch.setattr(passes, "stopwatch", lambda work, _: (work(), next(seconds).__float__)[1])
+    monkeypatch.setattr(passes, "read_time", lambda _, size: lambda: 2.0)
+    with torch.inference_mode():
+        found = passes.passes(model := BenchModel("m", TARGET), Options("cpu", repeats=1))
+    # The seven passes that fit take 1 to 7 seconds, and the step 8.
+    assert [ratio.item() for ratio in found.ratios.values()] == [25, 8, 4]
+    assert found.samples["GB/s"]["baseline"].item() == pytest.approx(model.weight_bytes()[1] / 8e9)
+
+
+def test_a_synthetic_drafter_has_a_cost_and_no_rate(here, tmp_path):
+    found, ratios = bench(tmp_path, "--models", "synthetic-tiny", "--sections", "trees")
+    drafted = found[found["case"].str.startswith("eagle3")]
+    assert set(drafted["unit"]) == {"ms/round", decoding.BOOKKEEPING} and drafted["case"].nunique() == 6
+    assert len(ratios) == 6 and ratios["measure"].str.endswith("ms/round").all()
     assert "random weights" in (tmp_path / "bench.md").read_text()
 
 
-def test_an_interrupted_run_keeps_its_sections_and_a_name_stays_text(small, monkeypatch, tmp_path):
+def test_an_interrupted_run_keeps_its_sections_and_a_name_stays_text(here, monkeypatch, tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(suite, "kernels", interrupt)
+    monkeypatch.setitem(suite.SECTIONS, "kernels", interrupt)
     model = shutil.copytree(TARGET, tmp_path / "=a|$\\x$<b>")
-    arguments = ["--models", str(model), "--sections", "passes", "kernels", "--output-dir", str(tmp_path)]
-    assert command.main([*QUICK, *arguments]) == 130
+    with pytest.raises(SystemExit, match="130"):
+        bench(tmp_path, "--models", str(model), "--sections", "passes", "kernels")
     assert set(pd.read_csv(tmp_path / "measurements.csv")["model"]) == {f"'{model.name}"}
     assert "<b>" not in (tmp_path / "bench.md").read_text()
+    found, _ = bench(tmp_path, "--models", TARGET, "--sections", "memory", "growth")
+    assert set(found["section"]) == {"passes", "memory", "growth"}
+    assert "kernels: synthetic-llama-3.1-8b: FAILED" in (tmp_path / "bench.md").read_text()
+
+
+def test_a_failed_section_fails_the_command(tmp_path, capsys):
+    arguments = ["--models", TARGET, "--sections", "passes", "--time-limit", "0.01"]
+    assert main([*QUICK, "--output-dir", str(tmp_path), *arguments]) == 1
+    assert "passes: target: FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--models", f"{TARGET}/config.json"], "is a file"),
+        (["--models", TARGET, "--eagle3", str(CONFORMANCE / "expected.json")], "is a file"),
         (["--models", TARGET, TARGET], "same name"),
-        (["--models", setups.SYNTHETIC.name, "--eagle3", TARGET], "random weights"),
+        (["--models", synthetic.LLAMA_8B, "--eagle3", TARGET], "random weights"),
         (["--device", "tpu"], "not available"),
+        (["--time-limit", "nan"], "invalid seconds"),
     ],
 )
 def test_a_mistake_is_explained(tmp_path, capsys, arguments, message):
-    assert command.main([*QUICK, "--output-dir", str(tmp_path), *arguments]) == 2
+    with pytest.raises(SystemExit, match="2"):
+        bench(tmp_path, *arguments)
     assert message in capsys.readouterr().err
 
 
-def test_imports_nothing_that_a_bare_gpu_machine_lacks():
-    code = (
-        "import json, sys, harness.bench.__main__, harness.bench.gpu_check; print(json.dumps([*sys.modules]))"
+@pytest.mark.parametrize("streams", [2, 8])
+def test_the_bandwidth_reader_reads_every_value_once(streams):
+    buffer = torch.arange(20_001) % 7
+    assert sum_streams(buffer.float(), streams) == buffer.sum()
+
+
+def test_weight_bytes_count_a_table_only_where_a_pass_reads_it(tmp_path):
+    assert BenchModel.named(synthetic.LLAMA_8B).weight_bytes() == (
+        2 * 8_030_261_248,
+        2 * (8_030_261_248 - 128_256 * 4096),
     )
-    modules = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-    assert not {"hydra", "omegaconf", "datasets", "harness.workloads"} & set(modules)
+    held, read = BenchModel("tied", random_model(tmp_path, tie_word_embeddings=True)).weight_bytes()
+    assert held == read

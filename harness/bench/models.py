@@ -1,0 +1,66 @@
+"""What is measured: a target and its drafters."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from harness.bench import synthetic
+from harness.config.composer import Composer
+from harness.engine import Model, load_model
+from harness.sources import locate
+
+PRETRAINED = ("smollm2-360m", "smollm2-1.7b")  # of conf/model
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    backend: str = "auto"
+    prompts: int = 3
+    tokens: int = 32
+    repeats: int = 5
+
+
+@dataclass(frozen=True)
+class BenchModel:
+    """A checkpoint at `path`, or with `shape`, a synthetic Llama and its EAGLE-3 head."""
+
+    name: str
+    path: str = ""
+    drafters: dict[str, str] = field(default_factory=dict)  # by strategy
+    shape: synthetic.Dimensions | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "BenchModel":
+        if name in synthetic.SHAPES:
+            return cls(name, shape=synthetic.SHAPES[name])
+        if name in PRETRAINED:
+            preset = Composer([]).preset("model", name)
+            return cls(name, preset["path"], dict(preset["drafters"]))
+        # A folder is labelled by its last part, so that the report holds no path of this machine.
+        return cls(Path(name).resolve().name if Path(name).exists() else name, name)
+
+    def on_disk(self) -> "BenchModel":
+        if not self.shape:
+            return self
+        folder = synthetic.checkpoint(self.name)
+        return replace(self, path=str(folder), drafters={"eagle3": str(folder / "eagle3")})
+
+    @property
+    def strategies(self) -> list[str]:
+        """Random weights give n-gram nothing to find."""
+        return ["baseline", *self.drafters, *([] if self.shape else ["ngram"])]
+
+    def load(self, options: Options) -> Model:
+        return load_model(self.path, device=options.device, backend=options.backend)
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """At 16 bits a weight: all of them, and those that every pass reads whole."""
+        config = self.shape.config() if self.shape else AutoConfig.from_pretrained(locate(self.path))
+        with torch.device("meta"):
+            module = AutoModelForCausalLM.from_config(config)
+        table = module.get_input_embeddings().weight
+        looked_up = 0 if table is module.get_output_embeddings().weight else table.numel()
+        return 2 * module.num_parameters(), 2 * (module.num_parameters() - looked_up)

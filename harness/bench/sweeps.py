@@ -1,0 +1,45 @@
+"""Run the real sweep, and refuse one that did not take the route that it should."""
+
+import json
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import harness
+from harness.analysis import Results
+from harness.config.composer import quote
+from harness.errors import UserError
+
+
+def path(key: str, value: str | Path) -> str:
+    return f"{key}={quote(str(value))}"
+
+
+def sweep(overrides: Sequence[str], *parts: Sequence[str], strict: bool = True) -> Results:
+    """`python -m harness`, on an experiment of these parts."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "experiment").mkdir()
+        Path(folder, "experiment/parts.yaml").write_text(f"# @package _global_\nparts: {json.dumps(parts)}")
+        return command("harness", ["--config-dir", folder, "-m", "+experiment=parts", *overrides], strict)
+
+
+def command(package: str, arguments: Sequence[str], strict: bool = True) -> Results:
+    """`python -m package`, which stores cells. `strict` allows no skipped cell."""
+    with TemporaryDirectory() as folder:
+        code = import_module(f"{package}.__main__").main(
+            [*arguments, path("output_dir", folder), "report=false"]
+        )
+        results = harness.load(folder)
+    faults = [
+        f"{cell.cell}: {fault}" for cell in results.summary.itertuples() for fault in _faults(cell, strict)
+    ]
+    if faults or code:
+        raise UserError("\n".join(faults) or f"python -m {package} exited with {code}.")
+    return results
+
+
+def _faults(cell: Any, strict: bool) -> Iterator[str]:
+    if cell.status == "failed" or (strict and cell.status != "ok") or cell.lossless == "fault":
+        yield f"{'it is not lossless' if cell.status == 'ok' else cell.status}. {cell.reason}"

@@ -1,3 +1,0 @@
-from harness.engine.mapped_files import MappedFiles
-
-__all__ = ["MappedFiles"]
