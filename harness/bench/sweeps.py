@@ -12,6 +12,9 @@ from harness.analysis import Results
 from harness.config.composer import quote
 from harness.errors import UserError
 
+LAYER_KERNELS = {"tree_attention", "rope_store", "rms_norm", "silu_mul"}
+ON_THE_HOST = ("ngram",)  # drafters that can't be captured, so that a graph holds only the target's part
+
 
 def path(key: str, value: str | Path) -> str:
     return f"{key}={quote(str(value))}"
@@ -26,7 +29,7 @@ def sweep(overrides: Sequence[str], *parts: Sequence[str], strict: bool = True) 
 
 
 def command(package: str, arguments: Sequence[str], strict: bool = True) -> Results:
-    """`python -m package`, which stores cells. `strict` allows no skipped cell."""
+    """`python -m package`, which stores cells. `strict` allows no skipped cell and no fallback."""
     with TemporaryDirectory() as folder:
         code = import_module(f"{package}.__main__").main(
             [*arguments, path("output_dir", folder), "report=false"]
@@ -43,3 +46,11 @@ def command(package: str, arguments: Sequence[str], strict: bool = True) -> Resu
 def _faults(cell: Any, strict: bool) -> Iterator[str]:
     if cell.status == "failed" or (strict and cell.status != "ok") or cell.lossless == "fault":
         yield f"{'it is not lossless' if cell.status == 'ok' else cell.status}. {cell.reason}"
+    elif strict and cell.runner == "engine":
+        graphs = "off" if cell.device == "cpu" else "target" if cell.strategy in ON_THE_HOST else "round"
+        if cell.graphs != graphs:
+            yield f"it has graphs={cell.graphs}, not {graphs}. {cell.notes}"
+        # Under backend=triton no kernel gives way to its twin, but a layer that is not fused calls none.
+        wanted = LAYER_KERNELS | {"sampled_verify" if cell.temperature else "greedy_verify"}
+        if cell.backend == "triton" and (absent := wanted - set(cell.kernels.split(","))):
+            yield f"these kernels did not run: {', '.join(sorted(absent))}. {cell.notes}"
