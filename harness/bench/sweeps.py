@@ -7,8 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import harness
-from harness.analysis import Results
+from harness.analysis import Results, load
 from harness.config.composer import quote
 from harness.errors import UserError
 
@@ -34,7 +33,7 @@ def command(package: str, arguments: Sequence[str], strict: bool = True) -> Resu
         code = import_module(f"{package}.__main__").main(
             [*arguments, path("output_dir", folder), "report=false"]
         )
-        results = harness.load(folder)
+        results = load(folder)
     faults = [
         f"{cell.cell}: {fault}" for cell in results.summary.itertuples() for fault in _faults(cell, strict)
     ]
