@@ -40,6 +40,7 @@ class Prompts:
         self._turns: dict[str, int] = {}
         self._refused: dict[str, str] = {}  # the template's error on each request that it cannot take
         self.conversations: dict[str, Conversation] = {}
+        self.lengths: dict[str, int] = {}  # of the first prompts, in tokens
         self.max_length = self.total = 0
         for conversation in workload.conversations:
             try:
@@ -54,6 +55,7 @@ class Prompts:
                 self._prompter.review(conversation)
                 self._turns[conversation.prompt_id] = len(sizes)
                 self.conversations[conversation.prompt_id] = conversation
+                self.lengths[conversation.prompt_id] = sizes[0]
                 needed = min(max(sizes) + self._limit(conversation), target.context_limit)
                 self.max_length = max(self.max_length, needed)
         if self._refused and not self.total:
@@ -105,6 +107,7 @@ class Prompts:
             answers = histories.setdefault(conversation.prompt_id, [])
             answers.append(list(completion.output_ids))
             if len(answers) == self._turns[conversation.prompt_id]:
+                del histories[conversation.prompt_id]
                 return None
             ids = self._prompter.encode(conversation, answers)
             # A template that rewrites its history can outgrow the estimate.

@@ -106,6 +106,7 @@ def test_the_sample_logs_ids_equal_the_chat_templates(preset):
             request.prompt_ids + prompts.answer(request)
             == tokenizer.apply_chat_template(messages, **keys)[:-1]
         )
+        assert prompts.lengths[request.prompt_id] == len(request.prompt_ids)
         assert request.max_new_tokens == body.get("max_tokens", 300)
     assert prompts.notes == []
 
