@@ -16,6 +16,7 @@ from harness.engine.loading import choose_device
 from harness.engine.tree import ancestry
 from harness.timing import stopwatch
 from spec_kernels import Backend, Layout
+from spec_kernels.choose_children import Draw
 from spec_kernels.cpu import PackedMatrix
 
 CONTEXT, NODES, DEPTH = 4096, 32, 4
@@ -71,6 +72,7 @@ class _Operands:
         gate_up = random(1, NODES, 2 * shape.inner)
         yield "rope_store", lambda b: b.rope_store(q, k, v, cos, sin, *layers[0], layout)
         yield "rms_norm", lambda b: b.rms_norm(x, weight, 1e-5)
+        yield "add_rms_norm", lambda b: b.add_rms_norm(x, x, weight, 1e-5)
         yield "silu_mul", lambda b: b.silu_mul(gate_up)
 
         # The drafter is the target, and each token is very likely, so verification walks the whole chain.
@@ -85,6 +87,10 @@ class _Operands:
             lambda b: b.sampled_verify(*chain, 1.0, slot, layout.lengths, drawn),
         )
         yield "sampled_verify, match", lambda b: b.sampled_verify(*chain, 1.0, slot, layout.lengths)
+        yield "filter_logits", lambda b: b.filter_logits(logits, 1.0, 0, 0.9)
+        scores, draw = logits[:, :1].float(), Draw(1.0, slot, layout.lengths, 0, shape.vocabulary)
+        yield "choose_children, best", lambda b: b.choose_children(scores, None, tokens[:, :1], 1)
+        yield "choose_children, drawn", lambda b: b.choose_children(scores, None, tokens[:, :1], 1, draw)
 
         path, accepted = slot.new_tensor([[0, 2, 6, 14, 30]]), slot + DEPTH
         entries = self._caches.flatten(0, 1)

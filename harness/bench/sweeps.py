@@ -11,7 +11,7 @@ from harness.analysis import Results, load
 from harness.config.composer import quote
 from harness.errors import UserError
 
-LAYER_KERNELS = {"tree_attention", "rope_store", "rms_norm", "silu_mul"}
+LAYER_KERNELS = {"tree_attention", "add_rms_norm", "silu_mul"}
 ON_THE_HOST = ("ngram",)  # drafters that can't be captured, so that a graph holds only the target's part
 
 
