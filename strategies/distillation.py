@@ -3,18 +3,24 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from harness.engine import Model
 from harness.engine.trainee import Batch, Trainee
-from harness.errors import UserError
 from strategies.vocabulary import target_rows
 
 GOLDEN = 0.6180339887
 RIDGE = 3e-2
+
+# The trainer checks a recipe's keys against their annotations, before it loads the target.
+Depth = Annotated[int, Field(ge=1, le=64)]
+Discount = Annotated[float, Field(gt=0, le=1)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Distillation(Trainee):
@@ -41,11 +47,6 @@ class Distillation(Trainee):
         state_weight: float,
     ) -> None:
         super().__init__()
-        if min(depth, vocabulary, loss_vocabulary or 1) < 1 or not 0 < discount <= 1 or state_weight < 0:
-            raise UserError(
-                "The recipe is out of range. Use a depth and vocabularies of 1 or more, "
-                "0 < discount <= 1, and a state_weight of 0 or more."
-            )
         self.target, self.depth, self.discount, self.state_weight = target, depth, discount, state_weight
         self.vocabulary = min(vocabulary, target.vocab_size)
         self._loss_vocabulary = loss_vocabulary or self.vocabulary

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 
 from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.errors import UserError
 
 Context = tuple[int, ...]
 MAX_CONTINUATIONS = 16
+MAX_MATCH = 128  # The index grows with its square.
+Size = Annotated[int, Field(ge=1, le=MAX_MATCH)]  # A sweep checks keys against annotations before it loads.
 
 
 class NGramIndex:
@@ -53,12 +57,12 @@ class NGramIndex:
 class NGram(Drafter):
     replayable = True
 
-    def __init__(self, target: Model, min_match: int = 1, max_match: int = 6) -> None:
+    def __init__(self, target: Model, min_match: Size = 1, max_match: Size = 6) -> None:
         super().__init__(target)
-        if not (type(min_match) is type(max_match) is int and 1 <= min_match <= max_match):
+        if not (type(min_match) is type(max_match) is int and 1 <= min_match <= max_match <= MAX_MATCH):
             raise UserError(
                 f"strategy.min_match={min_match} and max_match={max_match} don't make a range. "
-                "Use whole numbers with 1 <= min_match <= max_match."
+                f"Use whole numbers with 1 <= min_match <= max_match <= {MAX_MATCH}."
             )
         self._min_match, self._max_match = min_match, max_match
         self._indexes: dict[int, NGramIndex] = {}

@@ -43,7 +43,9 @@ def unset_keys(component: Component, group: str) -> list[str]:
 
 def _check_type(function: Callable[..., Any], key: str, value: Any) -> None:
     try:
-        hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
+        hints = get_type_hints(
+            function.__init__ if inspect.isclass(function) else function, include_extras=True
+        )
         adapter = TypeAdapter(hints[key.partition(".")[2]])
     except (KeyError, NameError, TypeError, PydanticUserError):
         return  # no annotation that we can read: the plug-in checks the value itself

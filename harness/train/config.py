@@ -19,11 +19,11 @@ NonNegative = Annotated[float, Field(ge=0)]
 
 @dataclass(frozen=True, config=CLOSED)
 class DataConfig:
-    scripts: Count
+    scripts: Annotated[Count, Field(le=1_000_000)]
     temperatures: Annotated[tuple[NonNegative, ...], Field(min_length=1)]
     regenerate: StrictBool
     max_new_tokens: Count
-    max_length: Count
+    max_length: Annotated[Count, Field(le=2**16)]
     batch_size: Count
     corpus: Text | None
     evaluation: tuple[Text, ...]
@@ -32,11 +32,11 @@ class DataConfig:
 
 @dataclass(frozen=True, config=CLOSED)
 class OptimiserConfig:
-    epochs: Count
+    epochs: Annotated[Count, Field(le=1000)]
     learning_rate: Annotated[float, Field(gt=0)]
     weight_decay: NonNegative
-    sequence_length: Count
-    sequences_per_step: Count
+    sequence_length: Annotated[Count, Field(le=2**16)]
+    sequences_per_step: Annotated[Count, Field(le=4096)]
     evaluate_every: Count
     save_every: Count
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from rich.progress import Progress
 
 from harness.analysis.store import replacing
 from harness.engine import FINAL, Model, Sampling
+from harness.engine.checkpoint import read_json
 from harness.errors import UserError
 from harness.experiment.provenance import weights_revision
 from harness.train.answers import Answerer
 from harness.train.batches import Item, index
 from harness.train.config import TrainConfig
-from harness.train.scripts import Script, ScriptedTurn, write_scripts
+from harness.train.scripts import Script, ScriptedTurn, scripts_digest, write_scripts
 from harness.train.store import (
     Example,
     Features,
@@ -28,6 +30,7 @@ from harness.train.store import (
     write_features,
 )
 from harness.workloads import Conversation, DatasetConfig, Prompter, Workload
+from harness.workloads.chat_template import PLAIN, read_template
 
 SHARD = 128
 TOP_K = 40
@@ -63,6 +66,8 @@ class CorpusBuilder:
                 taps = sorted(stored_taps(file).union(self._taps))
                 write_features(file, [self._features(example, taps) for example in examples])
             items += index(examples, file)
+        for note in self._prompter.notes:
+            progress.console.print(note)
         return Corpus(source, [item for item in items if any(item.reach)])
 
     def _open(self, folder: Path) -> tuple[dict[str, Any], list[Path]]:
@@ -70,7 +75,7 @@ class CorpusBuilder:
             raise UserError(
                 f"data.corpus={folder} has no {SOURCE}. Give a corpus folder that the trainer wrote."
             )
-        source = json.loads((folder / SOURCE).read_bytes())
+        source = read_json(folder / SOURCE)
         if source["weights"] != self._weights:
             raise UserError(
                 f"{folder} was written by {source['model']} at {source['weights']}, not by this target. "
@@ -93,7 +98,12 @@ class CorpusBuilder:
         }
         if workload:
             source |= {"regenerate": config.data.regenerate, "max_new_tokens": config.data.max_new_tokens}
-        folder = Path(config.cache_dir).expanduser() / f"corpus-{digest(source)}"
+            if not config.data.regenerate and workload.has_answers:
+                source["answers"] = workload.answers_digest
+        # The source names a template and the scripts, and either can be edited under its name.
+        texts = [read_template(config.model.chat_template or PLAIN), workload is None and scripts_digest()]
+        name = digest([source, texts, str(self._target.dtype), sorted(self._target.eos_ids)])
+        folder = Path(config.cache_dir).expanduser() / f"corpus-{name}"
         with replacing(folder / SOURCE) as partial:
             partial.write_text(json.dumps(source, indent=2) + "\n")
         jobs: Sequence[Any] = (
@@ -122,21 +132,23 @@ class CorpusBuilder:
         for job in jobs:
             if isinstance(job, Script):
                 scripts.append(job)
-            elif data.regenerate or not job.answers:
+            elif not data.regenerate and (example := self._as_given(job)):
+                results.append((example, self._features(example, self._taps)))
+            else:
                 turns = tuple(ScriptedTurn(turn, data.max_new_tokens) for turn in job.turns)
                 scripts.append(Script(job.prompt_id, job.category, turns, job.system))
-            else:
-                example = self._as_given(job)
-                results.append((example, self._features(example, self._taps)))
-        answerer = Answerer(self._target, self._prompter, self._taps, data.batch_size, self._max_length)
+        slots = min(data.batch_size, len(scripts))
+        answerer = Answerer(self._target, self._prompter, self._taps, slots, self._max_length)
         return results + (answerer.answer(scripts, sampling) if scripts else [])
 
-    def _as_given(self, conversation: Conversation) -> Example:
-        tokenizer = self._target.tokenizer
-        end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in self._target.eos_ids else []
-        answers = [
-            [*tokenizer.encode(answer, add_special_tokens=False), *end] for answer in conversation.answers
+    def _as_given(self, conversation: Conversation) -> Example | None:
+        """With the dataset's answers, as far as it has them."""
+        given = range(len(conversation.answers))
+        answers: list[Any] = [
+            self._prompter.answer(conversation, turn, self._target.eos_ids) for turn in given
         ]
+        if not (answers := list(takewhile(bool, answers))):
+            return None
         turns = [
             (self._prompter.encode(conversation, answers[:turn]), answer)
             for turn, answer in enumerate(answers)
@@ -151,8 +163,8 @@ class CorpusBuilder:
         )
 
     def _features_file(self, examples: Sequence[Example]) -> Path:
-        """Named for the weights and the tokens, so it can't be taken for those of others."""
-        name = digest([self._weights, [example.ids for example in examples]])
+        """Named for the weights, their dtype and the tokens, so it can't be taken for those of others."""
+        name = digest([self._weights, str(self._target.dtype), [example.ids for example in examples]])
         return Path(self._config.cache_dir).expanduser() / "features" / f"{name}.safetensors"
 
 

@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from harness.analysis.store import replacing
 from harness.engine import Model
+from harness.engine.checkpoint import check_files
 from harness.engine.trainee import Trainee
 from harness.errors import UserError
 from harness.train.batches import Item, answer_counts, load, pack
@@ -95,6 +96,7 @@ class Loop:
             torch.save({"states": states, "history": self.history}, partial)
 
     def _restore(self, file: Path) -> None:
+        check_files(str(file))
         saved = torch.load(file, map_location="cpu", weights_only=True)
         for part, state in zip(self._saved, saved["states"], strict=True):
             part.load_state_dict(state)

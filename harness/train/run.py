@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 
 from harness.analysis.store import replacing
 from harness.engine import load_model
-from harness.engine.checkpoint import FORMAT_VERSION
+from harness.engine.checkpoint import FORMAT_VERSION, read_json
 from harness.engine.trainee import Trainee
 from harness.errors import UserError
 from harness.experiment.plugins import resolve, unset_keys
+from harness.experiment.provenance import plugin_code
 from harness.train.batches import Item, hold_out
 from harness.train.card import measure, plot_history, write_card
 from harness.train.config import TrainConfig
@@ -34,6 +35,8 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     folder, model = config.folder, config.model
     if not (folder / SETTINGS).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} holds other files than a training run's. Choose an empty output_dir.")
+    if config.dataset and config.data.corpus:
+        raise UserError("data.corpus is used as it is, so the dataset would be ignored. Unset one of them.")
     evaluation = EvaluationSets(config.data.evaluation)
     workload = load_turns(config.dataset, config.seed) if config.dataset else None
     if config.dataset and workload:
@@ -44,6 +47,8 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     target = load_model(
         model.path, model.dtype, config.device, "auto", model.revision, model.trust_remote_code
     )
+    for note in target.notes:
+        console.print(note)
     torch.manual_seed(config.seed)
     trainee: Trainee = resolve(config.recipe, "recipe")(target, **config.recipe.options).to(target.device)
 
@@ -63,6 +68,8 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
             "optimiser": asdict(config.optimiser),
             "seed": config.seed,
             "device": target.device.type,
+            "dtype": str(target.dtype).removeprefix("torch."),
+            "recipe_code": plugin_code(config.recipe.target, config.recipe.options),
         }
         _claim(folder, settings)
         torch.manual_seed(config.seed)
@@ -85,7 +92,6 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
         "overlapping": len(corpus.items) - len(items),
         "history": loop.history,
         "best": best_record(loop.history),
-        "dtype": str(target.dtype).removeprefix("torch."),
         "acceptance": measure(drafter, held_out or training),
     }
     _write_json(folder / "report.json", report)
@@ -95,10 +101,10 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
 
 
 def _claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Only the very same run may resume in a folder."""
+    """Only the very same run may resume in a folder. An earlier release recorded fewer of its settings."""
     file = folder / SETTINGS
-    earlier = json.loads(file.read_bytes()) if file.exists() else settings
-    if differing := [key for key, value in settings.items() if earlier.get(key) != value]:
+    earlier = read_json(file) if file.exists() else {}
+    if differing := [key for key, value in settings.items() if earlier.get(key, value) != value]:
         raise UserError(
             f"{folder} holds a run that differs in: {', '.join(differing)}. "
             f"Choose another output_dir, or restore the values in its {SETTINGS} to resume it."

@@ -2,11 +2,14 @@
 
 import random
 from dataclasses import dataclass
-from importlib import resources
+from pathlib import Path
 
 import yaml
 
+from harness.experiment.hashes import hash_files
+
 TEXT = "{text}"
+FILES = [Path(__file__).with_name(name) for name in ("tasks.yaml", "topics.txt", "coding_topics.txt")]
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,14 @@ class Script:
     system: str | None = None
 
 
+def scripts_digest() -> str:
+    return hash_files(FILES)
+
+
 def write_scripts(count: int, seed: int) -> list[Script]:
     """The first scripts are the same whatever the count, so a corpus can grow."""
-    folder = resources.files(__package__)
-    recipe = yaml.safe_load((folder / "tasks.yaml").read_bytes())
-    topics, coding_topics = (
-        (folder / name).read_text("utf-8").splitlines() for name in ("topics.txt", "coding_topics.txt")
-    )
+    recipe = yaml.safe_load(FILES[0].read_bytes())
+    topics, coding_topics = (file.read_text("utf-8").splitlines() for file in FILES[1:])
     pools = {
         **recipe["words"],
         "topic": topics,

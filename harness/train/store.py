@@ -1,17 +1,18 @@
 """A corpus of token ids, and the target's features for it, in shards that appear atomically."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from harness.analysis.store import replacing
+from harness.analysis.store import reading, replacing
 
 Features = Mapping[int, Tensor]
 """By tap, [tokens, hidden size]. An example's last token has none."""
@@ -51,11 +52,13 @@ class Example:
 
 def write_examples(file: Path, examples: Sequence[Example]) -> None:
     with replacing(file) as partial:
-        pq.write_table(pa.Table.from_pylist([asdict(e) for e in examples]), partial, compression="zstd")
+        table = pa.Table.from_pylist([asdict(e) for e in examples])
+        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
 
 
 def read_examples(file: Path) -> list[Example]:
-    return [Example(**row) for row in pq.read_table(file).to_pylist()]
+    with reading(file):
+        return [Example(**row) for row in pq.read_table(file, page_checksum_verification=True).to_pylist()]
 
 
 def write_features(file: Path, features: Sequence[Features]) -> None:
@@ -68,10 +71,10 @@ def write_features(file: Path, features: Sequence[Features]) -> None:
 
 
 def stored_taps(file: Path) -> set[int]:
-    if not file.exists():
-        return set()
-    with safe_open(file, "pt") as tensors:
+    """No taps for a file that is missing or cut short, so that it is made again."""
+    with suppress(FileNotFoundError, SafetensorError), safe_open(file, "pt") as tensors:
         return set(map(int, tensors.keys()))
+    return set()
 
 
 def read_features(file: Path, taps: Sequence[int], start: int, stop: int) -> list[Tensor]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrize import register_parametrization
@@ -13,7 +14,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from harness.engine import Model
 from harness.engine.trainee import Batch
 from harness.errors import UserError
-from strategies.distillation import Distillation, InputScale, plain_tensors
+from strategies.distillation import Depth, Discount, Distillation, InputScale, Weight, plain_tensors
 from strategies.eagle3.config import TAPS, architecture, choose_taps
 from strategies.eagle3.network import Network
 from strategies.eagle3.warm_start import CorpusSample, warm_start
@@ -57,17 +58,17 @@ class Eagle3Trainee(Distillation):
     def __init__(
         self,
         target: Model,
-        depth: int = 3,
-        discount: float = 0.8,
-        vocabulary: int = 32000,
-        loss_vocabulary: int | None = None,
-        state_weight: float = 0.0,
-        taps: Sequence[int] | None = None,
-        intermediate_size: int | None = None,
-        heads: int | None = None,
-        kv_heads: int | None = None,
-        head_size: int | None = None,
-        rope_theta: float = 1e6,
+        depth: Depth = 3,
+        discount: Discount = 0.8,
+        vocabulary: PositiveInt = 32000,
+        loss_vocabulary: PositiveInt | None = None,
+        state_weight: Weight = 0.0,
+        taps: Annotated[Sequence[int], Field(max_length=64)] | None = None,
+        intermediate_size: Annotated[int, Field(ge=1, le=2**18)] | None = None,
+        heads: PositiveInt | None = None,
+        kv_heads: PositiveInt | None = None,
+        head_size: Annotated[int, Field(ge=4, le=1024)] | None = None,
+        rope_theta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e6,
     ) -> None:
         super().__init__(target, depth, discount, vocabulary, loss_vocabulary, state_weight)
         self.taps = choose_taps("The recipe", {}, target, taps, [])
@@ -75,10 +76,9 @@ class Eagle3Trainee(Distillation):
         heads, kv_heads = heads or target.config.num_attention_heads, kv_heads or geometry.heads
         head_size = head_size or geometry.key_size
         # vLLM reads the export through LlamaConfig, which insists that the heads divide the hidden size.
-        uneven = heads % kv_heads or target.hidden_size % heads or head_size % 4
-        if uneven or min(heads, kv_heads, head_size, intermediate_size or 1, rope_theta) <= 0:
+        if heads % kv_heads or target.hidden_size % heads or head_size % 4:
             raise UserError(
-                f"The recipe's sizes must be positive, with recipe.heads a divisor of {target.hidden_size} "
+                f"The recipe's sizes don't fit. Make recipe.heads a divisor of {target.hidden_size} "
                 "and a multiple of recipe.kv_heads, and recipe.head_size a multiple of 4."
             )
         self.config = {

@@ -1,16 +1,16 @@
 """Training Medusa heads on a frozen target, with each head's loss discounted by its distance."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from harness.engine import FINAL, Model
 from harness.engine.trainee import Batch
-from harness.errors import UserError
-from strategies.distillation import Distillation, InputScale, plain_tensors, regress
+from strategies.distillation import Depth, Discount, Distillation, InputScale, Weight, plain_tensors, regress
 from strategies.medusa.compact import MIXES, shrink
 from strategies.medusa.network import MedusaNetwork
 
@@ -28,16 +28,14 @@ class MedusaTrainee(Distillation):
     def __init__(
         self,
         target: Model,
-        depth: int = 4,
-        discount: float = 0.8,
-        vocabulary: int = 32000,
-        loss_vocabulary: int | None = None,
-        state_weight: float = 0.0,
-        layers: int = 1,
+        depth: Depth = 4,
+        discount: Discount = 0.8,
+        vocabulary: PositiveInt = 32000,
+        loss_vocabulary: PositiveInt | None = None,
+        state_weight: Weight = 0.0,
+        layers: Annotated[int, Field(ge=1, le=16)] = 1,
     ) -> None:
         super().__init__(target, depth, discount, vocabulary, loss_vocabulary, state_weight)
-        if layers < 1:
-            raise UserError(f"recipe.layers={layers} leaves nothing to train. Use 1 or more.")
         self.layers = layers
         self.network = MedusaNetwork(target.hidden_size, depth, layers)
         size = target.hidden_size

@@ -1,7 +1,9 @@
 import pytest
 
+from harness.config import Component
 from harness.engine import shapes
 from harness.errors import UserError
+from harness.experiment.plugins import unset_keys
 from strategies.ngram import NGram, NGramIndex
 from tests.tiny import PROMPTS, decode
 
@@ -53,3 +55,10 @@ def test_several_continuations_make_a_tree(target):
 def test_an_empty_range_is_refused(target):
     with pytest.raises(UserError, match="min_match <= max_match"):
         NGram(target, 4, 2)
+
+
+def test_an_endless_match_is_refused_with_or_without_a_target(target):
+    with pytest.raises(UserError, match="max_match <= 128"):
+        NGram(target, max_match=10**9)
+    with pytest.raises(UserError, match=r"strategy\.max_match=1000000000 is not valid.*128"):
+        unset_keys(Component("ngram", "strategies.ngram.NGram", {"max_match": 10**9}), "strategy")

@@ -1,19 +1,25 @@
 """The trainer, end to end on the tiny target."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from rich.console import Console
+from rich.progress import Progress
 from safetensors.torch import load_file
 
 import harness
 from harness.config.composer import Composer
-from harness.engine import shapes
+from harness.engine import load_model, shapes
 from harness.engine.checkpoint import FORMAT_VERSION
+from harness.errors import UserError
+from harness.train import scripts
 from harness.train.__main__ import main
 from harness.train.config import read_config
+from harness.train.corpus import CorpusBuilder
 from harness.train.loop import Loop
+from harness.train.overlap import load_turns
 from harness.train.run import train
 from harness.train.store import read_examples
 from harness.workloads import DatasetConfig, load_workload
@@ -190,6 +196,54 @@ def test_a_users_own_answers_are_trained_on(target, workspace, tmp_path, monkeyp
     assert target.tokenizer.decode(trained) == "First.<|eos|>Second.<|eos|>"
 
 
+def corpus(folder, target, *extra):
+    """The text of the corpus that the trainer would use, with the cache in `folder`."""
+    config = read_config(Composer(overrides(folder, "unused", "data.max_new_tokens=4", *extra), "train"))
+    config = replace(config, dataset=None) if "data.scripts=1" in extra else config
+    builder = CorpusBuilder(config, target, config.dataset and load_turns(config.dataset), ())
+    items = builder.build(Progress(console=Console(quiet=True))).items
+    return [target.tokenizer.decode(item.example.ids) for item in items], items[0].file
+
+
+@pytest.mark.parametrize("edited", ["answers", "template", "topics"])
+def test_the_cache_never_serves_what_was_edited_since(target, tmp_path, monkeypatch, edited):
+    chat = [{"role": "user", "content": "One?"}, {"role": "assistant", "content": "WORD it is."}]
+    file, text, extra = {
+        "answers": ("chats.jsonl", json.dumps({"messages": chat}), "dataset.path={}"),
+        "template": ("chat.jinja", "WORD {{ messages[0].content }}", "+model.chat_template={}"),
+        "topics": (
+            "tasks.yaml",
+            "{words: {}, tasks: {t: {weight: 1, steps: [{prompts: [WORD], tokens: 4}]}}}",
+            "data.scripts=1",
+        ),
+    }[edited]
+    (tmp_path / "prompts.txt").write_text(QUESTIONS[0])
+    if edited == "topics":
+        monkeypatch.setattr(scripts, "FILES", [tmp_path / file, *scripts.FILES[1:]])
+    for word in ("Old", "New"):
+        (tmp_path / file).write_text(text.replace("WORD", word))
+        assert word in corpus(tmp_path, target, extra.format(tmp_path / file))[0][0]
+
+
+def test_the_cache_serves_only_the_dtype_that_filled_it(target, tmp_path):
+    (tmp_path / "prompts.txt").write_text(QUESTIONS[0])
+    targets = (target, target, load_model(TARGET, "bfloat16"))
+    assert len({corpus(tmp_path, each)[1] for each in targets}) == 2
+    assert len(list((tmp_path / "cache").glob("corpus-*"))) == 2
+
+
+def test_damage_in_the_cache_is_mended_or_named(target, tmp_path):
+    (tmp_path / "prompts.txt").write_text(QUESTIONS[0])
+    _, features = corpus(tmp_path, target)
+    shapes = {name: tensor.shape for name, tensor in load_file(features).items()}
+    features.write_bytes(features.read_bytes()[:-9])
+    assert {name: t.shape for name, t in load_file(corpus(tmp_path, target)[1]).items()} == shapes
+    (shard,) = (tmp_path / "cache").glob("corpus-*/*.parquet")
+    shard.write_bytes(shard.read_bytes().replace(b"kites.", b"kitez.", 1))
+    with pytest.raises(UserError, match=shard.name):
+        corpus(tmp_path, target)
+
+
 def refusal(capsys, arguments):
     with pytest.raises(SystemExit) as exit_:
         main(arguments)
@@ -219,7 +273,15 @@ def test_an_overlap_with_an_evaluation_set_is_refused(workspace, tmp_path, capsy
         ("optimiser.epoch=2", "optimiser.epoch"),
         ("recipe.depth=two", "recipe.depth='two' is not valid"),
         ("recipe.taps=[1,2,99]", "run from 0 to 8"),
-        ("data.corpus=nowhere", "no source.json"),
+        ("data.corpus=nowhere", "the dataset would be ignored"),
+        ("recipe.discount=0", "recipe.discount=0 is not valid"),
+        *(
+            (f"{key}=1000000000", f"{key}=1000000000 is not valid")
+            for key in (
+                *("data.scripts", "data.max_length", "optimiser.epochs", "optimiser.sequence_length"),
+                *("recipe.depth", "recipe.intermediate_size", "recipe.head_size"),
+            )
+        ),
     ],
 )
 def test_a_mistake_gets_a_message(workspace, capsys, override, message):
@@ -229,9 +291,16 @@ def test_a_mistake_gets_a_message(workspace, capsys, override, message):
     assert message in refusal(capsys, arguments)
 
 
-def test_a_folder_is_never_shared_between_runs(workspace, overfitted, capsys):
+def test_a_corpus_that_is_none_is_refused(workspace, capsys):
+    arguments = [o for o in overrides(workspace, "mistake", "data.corpus=nowhere") if "dataset" not in o]
+    assert "no source.json" in refusal(capsys, arguments)
+
+
+def test_a_folder_is_never_shared_between_runs(workspace, overfitted, capsys, monkeypatch):
     name, folder, _ = overfitted
     before = (folder / "drafter/model.safetensors").read_bytes()
     assert "differs in: optimiser" in refusal(capsys, overrides(workspace, name, f"strategy={name}"))
     assert (folder / "drafter/model.safetensors").read_bytes() == before
+    monkeypatch.setattr("harness.train.run.plugin_code", lambda *_: "edited")
+    assert "recipe_code" in refusal(capsys, overrides(workspace, name, f"strategy={name}"))
     assert "holds other files" in refusal(capsys, overrides(workspace, "."))
