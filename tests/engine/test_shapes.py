@@ -97,9 +97,34 @@ def test_draft_length_cuts_given_paths(tmp_path):
         (lambda: shapes.paths(file="missing.json"), "Can't read"),
         (lambda: shapes.kary(30, 10), "more than 1024 nodes"),
         (lambda: shapes.sparse(4, 10**9), "limit of 1024"),
+        (lambda: shapes.chain(10**9), "draft_length=1000000000 .* limit of 1024"),
+        (lambda: shapes.kary(1, 10**9), "tree.width=1000000000 .* limit of 1024"),
+        (lambda: shapes.dynamic(4, 15, 65), "tree.width=65 .* limit of 64"),
+        (lambda: shapes.dynamic(1024, 1024, 64), "expands 65536 nodes, and the limit is 4096"),
+        (lambda: shapes.paths(paths=[[a, b] for a in range(40) for b in range(40)]), "has 1600 nodes"),
+        (lambda: shapes.paths(paths=[[0] * 10**5]), "^A path has depth 100000, and the limit is 1024"),
         (lambda: shapes.chain(0), "draft_length=0"),
     ],
 )
 def test_a_bad_tree_is_refused(make, message):
     with pytest.raises(UserError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "message"), [("[", 10**5, "recursion"), (" ", 2**24 + 1, "limit of 16 MiB")]
+)
+def test_a_huge_or_deeply_nested_tree_file_is_refused(tmp_path, piece, count, message):
+    (tmp_path / "tree.json").write_text(piece * count + "[[0]]")
+    with pytest.raises(UserError, match=message):
+        shapes.paths(file=str(tmp_path / "tree.json"))
+
+
+def test_the_largest_trees_are_allowed(tmp_path):
+    (tmp_path / "tree.json").write_text(json.dumps(shapes.chain(1024).paths, indent=4))
+    largest = (
+        shapes.paths(file=str(tmp_path / "tree.json")),
+        shapes.kary(1, 1024),
+        shapes.dynamic(64, 1024, 64),
+    )
+    assert [shape.nodes for shape in largest] == [1024] * 3

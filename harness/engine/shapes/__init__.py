@@ -16,6 +16,8 @@ DEFAULT_DEPTH = 4
 DEFAULT_WIDTH = 4
 MAX_NODES = 1024
 MAX_WIDTH = 64
+MAX_EXPANDED = 4096  # the nodes that a dynamic tree runs through its drafter, to keep the best
+MAX_FILE_MIB = 16  # several times what the longest paths take
 
 
 def chain(depth: int | None = None) -> Shape:
@@ -63,9 +65,15 @@ def paths(
 
 def dynamic(depth: int | None = None, nodes: int = 15, width: int = DEFAULT_WIDTH) -> Shape:
     """EAGLE-2's tree: expand the `width` likeliest nodes of each depth, then keep the likeliest `nodes`."""
-    return RerankedShape(
+    shape = RerankedShape(
         _depth(depth), _count("tree.nodes", nodes, MAX_NODES), _count("tree.width", width, MAX_WIDTH)
     )
+    if shape.depth * width > MAX_EXPANDED:
+        raise IncompatibleError(
+            f"A dynamic tree of width {width} and depth {shape.depth} expands {shape.depth * width} nodes, "
+            f"and the limit is {MAX_EXPANDED}. Lower tree.width or draft_length."
+        )
+    return shape
 
 
 def _depth(depth: int | None) -> int:
@@ -80,8 +88,12 @@ def _count(key: str, value: int, limit: int) -> int:
 
 def _read_paths(file: str) -> Any:
     try:
-        content = json.loads(local_path(file).read_bytes())
-    except (OSError, ValueError) as error:
+        with local_path(file).open("rb") as stream:
+            text = stream.read(MAX_FILE_MIB * 2**20)
+            if stream.read(1):
+                raise ValueError(f"it is larger than the limit of {MAX_FILE_MIB} MiB")
+        content = json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(
             f"Can't read tree.file={file}: {error}. Give a JSON file like [[0], [0, 0], [1]]."
         ) from error
@@ -98,6 +110,8 @@ def _checked(paths: Any) -> set[Path]:
     nodes = {tuple(path) for path in paths}
     if len(nodes) > MAX_NODES:
         raise UserError(f"The tree has {len(nodes)} nodes, and the limit is {MAX_NODES}. Remove some paths.")
+    if (depth := max(map(len, nodes))) > MAX_NODES:
+        raise UserError(f"A path has depth {depth}, and the limit is {MAX_NODES}. Shorten it.")
     for path in sorted(nodes):
         if len(path) > 1 and path[:-1] not in nodes:
             raise UserError(f"The path {list(path)} lacks its parent. Add {list(path[:-1])} to the tree.")
