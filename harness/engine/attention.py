@@ -1,8 +1,7 @@
 """The one function that transformers calls in place of a model's own attention."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,26 +33,22 @@ class Step:
         return self.backend.tree_attention(q, k_cache, v_cache, self.layout, **options)
 
 
-class Sight(NamedTuple):
-    """The rule of a model's own mask: (batch, head, query position, key position) -> whether it is seen."""
-
-    rule: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    device: torch.device
-
-
 @dataclass
 class DryRun:
     """Stands in for a `Step` once, to learn what each layer stores, and what it asks beyond our attention."""
 
     layers: dict[int, Geometry] = field(default_factory=dict)
     windows: dict[int, int | None] = field(default_factory=dict)
-    masks: dict[int, Sight | None] = field(default_factory=dict)  # None where a layer builds its own
+    mask_windows: dict[int, int | None] = field(default_factory=dict)  # the window or chunk of its mask
+    own_masks: dict[int, Tensor] = field(default_factory=dict)  # those that the model's own code made
     ignored: set[str] = field(default_factory=set)  # the names of other tensors passed to attention
+    calls: int = 0
     drops_queries: bool = False  # whether some layers skip the rows whose logits are not wanted
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         self.layers[layer] = Geometry(k.shape[2], k.shape[3], v.shape[3])
         self.windows[layer] = options["window"]
+        self.calls += 1
         self.drops_queries |= q.shape[1] < k.shape[1]
         return q.new_zeros(*q.shape[:3], v.shape[3])
 
@@ -79,8 +74,10 @@ def attention(
     layer: Any = module.layer_idx
     if isinstance(step, DryRun):
         step.ignored |= {k for k, v in others.items() if isinstance(v, Tensor) and k not in POSITIONS}
-        if attention_mask is not None:
-            step.masks[layer] = getattr(attention_mask, "sight", None)
+        if hasattr(attention_mask, "window"):
+            step.mask_windows[layer] = attention_mask.window  # type: ignore[union-attr]
+        elif attention_mask is not None:
+            step.own_masks[layer] = attention_mask
     output = step.attend(
         layer,
         query.transpose(1, 2),
@@ -94,16 +91,16 @@ def attention(
     return output, None
 
 
-def _mask_with_its_rule(**arguments: Any) -> Tensor:
+def _labelled_mask(**arguments: Any) -> Tensor:
     mask = eager_mask(**arguments)
-    if not arguments.get("use_vmap"):  # Such a rule is the model's own code, and may not reach far.
-        mask.sight = Sight(arguments["mask_function"], mask.device)
+    if not arguments.get("use_vmap"):  # which is set where the model adds a rule of its own
+        mask.window = arguments.get("local_size")
     return mask
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
 AttentionInterface.register(EXAMINING, attention)
-AttentionMaskInterface.register(EXAMINING, _mask_with_its_rule)
+AttentionMaskInterface.register(EXAMINING, _labelled_mask)
 
 
 def chain_layout(slots: Tensor, lengths: Tensor, size: int, bound: int) -> Layout:

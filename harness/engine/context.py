@@ -4,22 +4,22 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from transformers import DynamicCache
 
-from harness.engine.attention import DryRun, Sight
+from harness.engine.attention import DryRun
 from harness.errors import IncompatibleError
 
 UNLIMITED = 2**31
-FURTHEST = 2**21  # up to which a mask is examined
+POSITIONS = ("max_position_embeddings", "max_target_positions")
 # Arguments by which a layer selects keys. While there are no more keys than it may select, it takes them all.
 SELECTIONS = {"indices": ("index_topk",), "block_indices": ("index_topk_blocks", "index_block_size")}
 # A mask that a layer builds for itself can't be examined, so any of these is taken to bound it.
-WINDOWS = ("sliding_window", "attention_chunk_size", "keep_window_size")
+WINDOWS = ("sliding_window", "attention_chunk_size", "keep_window_size", "index_topk")
 
 
 def declared_limit(config: Any) -> int:
     """The positions of a transformers config, with those that its RoPE scaling adds."""
-    limit = stated = getattr(config, "max_position_embeddings", None) or UNLIMITED
+    limit = stated = next(filter(None, (getattr(config, key, None) for key in POSITIONS)), UNLIMITED)
     ropes = _ropes(config)
     for rope in ropes:
         kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings") or stated
@@ -33,28 +33,31 @@ def declared_limit(config: Any) -> int:
 def exact_limit(config: Any, run: DryRun, path: str) -> tuple[int, list[str]]:
     """The context limit, and a note if it is below the model's own."""
     limit = declared_limit(config)
-    cuts = [(length, cause) for length, cause in _cuts(config, run, limit, path) if length and length < limit]
+    cuts = [(length, cause) for length, cause in _cuts(config, run, path) if length and length < limit]
     if not cuts:
         return limit, []
     length, cause = min(cuts)
     return length, [f"The context of {path} is limited to {length} tokens by {cause}."]
 
 
-def _cuts(config: Any, run: DryRun, limit: int, path: str) -> Iterator[tuple[int | None, str]]:
+def _cuts(config: Any, run: DryRun, path: str) -> Iterator[tuple[int | None, str]]:
     for name in sorted(run.ignored):
         sizes = [getattr(config, key, 0) for key in SELECTIONS.get(name, ())]
         if not sizes or not all(sizes):
-            raise IncompatibleError(
-                f"The attention of {path} depends on an argument, {name}, that ours can't honour under a "
-                "tree. Choose a model with plain or sliding-window attention."
-            )
+            raise _unsupported(path, f"an argument, {name}")
         yield math.prod(sizes), f"its sparse attention ({' times '.join(SELECTIONS[name])})"
-    for sight, window in {(sight, run.windows[layer]) for layer, sight in run.masks.items()}:
-        if sight is not None:
+    for layer, window in run.mask_windows.items():
+        if window != run.windows[layer]:
             cause = "attention chunks or a sliding window that only its masks express"
-            yield _first_difference(sight, window, limit), cause
-        elif not run.ignored and window is None:
+            yield min(window or UNLIMITED, run.windows[layer] or UNLIMITED), cause
+    for layer, mask in run.own_masks.items():
+        if mask.is_floating_point() and mask.tril().any():
+            raise _unsupported(path, "a bias in its mask")
+        if not run.ignored and run.windows[layer] is None:
             yield from ((getattr(config, key, None), f"a mask of its own ({key})") for key in WINDOWS)
+    for layer, cache in enumerate(DynamicCache(config=config).layers):
+        if layer in run.windows and not (run.windows[layer] or run.mask_windows.get(layer)):
+            yield getattr(cache, "sliding_window", None), "a sliding window that only its own cache applies"
     changing = "RoPE frequencies that change with the length"
     for rope in _ropes(config):
         if rope.get("rope_type") == "longrope":
@@ -65,14 +68,11 @@ def _cuts(config: Any, run: DryRun, limit: int, path: str) -> Iterator[tuple[int
         yield config.floor_scale - 1, "an attention temperature that follows the length of its own cache"
 
 
-def _first_difference(sight: Sight, window: int | None, limit: int) -> int | None:
-    """The first position at which the model's mask and ours disagree on whether the first token is seen."""
-    queries = torch.arange(min(limit, FURTHEST), device=sight.device)
-    if queries.is_meta:
-        return None
-    zero = queries.new_zeros(())
-    differing = (sight.rule(zero, zero, queries, zero) != (queries < (window or UNLIMITED))).nonzero()
-    return int(differing[0]) if len(differing) else None
+def _unsupported(path: str, cause: str) -> IncompatibleError:
+    return IncompatibleError(
+        f"The attention of {path} depends on {cause}, which ours can't honour under a tree. "
+        "Choose a model with plain or sliding-window attention."
+    )
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

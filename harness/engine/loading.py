@@ -12,7 +12,7 @@ from harness.engine.generation import generation_notes, token_ids
 from harness.engine.linear import auto_dtype, prepare
 from harness.engine.model import Model
 from harness.engine.probe import Probe, cannot_roll_back
-from harness.errors import UserError
+from harness.errors import IncompatibleError, UserError
 from harness.sources import local_path, locate, revision_of
 from spec_kernels import Backend
 
@@ -56,6 +56,14 @@ def adopt(
     prepare(module.eval().requires_grad_(False), dtype, device)
     try:
         probe = Probe(module, module.config.get_text_config().vocab_size, device)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:  # Nothing of our attention has run yet.
+        raise IncompatibleError(
+            f"{path} fails on a few tokens in {dtype}, with its own attention ({error!r}). "
+            "Check that it is a causal LM for text, or try another model.dtype."
+        ) from error
+    try:
         model = Model(module, tokenizer, dtype, device, backend, path, revision)
         model.notes += fuse(module, backend)
         # Quantised layers round their inputs, whatever the dtype around them.

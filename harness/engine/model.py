@@ -49,14 +49,10 @@ class Model:
         self.eos_ids = stop_tokens(module, tokenizer)
         self._blueprint = Blueprint(module)
 
-        module.config._attn_implementation = EXAMINING
-        run, ids = DryRun(), torch.arange(2, device=device)[None]
-        with torch.inference_mode():
-            logits = module(
-                input_ids=ids, position_ids=ids, use_cache=False, logits_to_keep=1, step=run
-            ).logits
-        module.config._attn_implementation = IMPLEMENTATION
-        self.geometry, self._drops_queries = run.layers, run.drops_queries
+        ids = torch.arange(2, device=device)[None]
+        run, logits = self._dry_run(ids, EXAMINING, logits_to_keep=ids[0])
+        self._drops_queries = self._dry_run(ids, IMPLEMENTATION, logits_to_keep=1)[0].drops_queries
+        self.geometry, self.attention_calls = run.layers, run.calls
         self.vocab_size: int = logits.shape[-1]
         self.hidden_size: int = self.config.hidden_size
         self.layer_count: int = self.config.num_hidden_layers
@@ -97,6 +93,10 @@ class Model:
                 logits_to_keep=keep,
                 step=Step(self.backend, cache, layout),
             ).logits
+        if any(state.shape[:-1] != tokens.shape for state in states.values()):
+            raise IncompatibleError(
+                f"{self.path} has no single hidden state per token to tap. Use draft or ngram with it."
+            )
         features = torch.cat([states[tap] for tap in taps], -1) if taps else logits[:, :0, :0]
         return Scores(logits[:, -1:] if last_only else logits, features)
 
@@ -115,6 +115,13 @@ class Model:
         """The rows that predict `ids[start:]`, as float32 chunks [n, V]. Each `jitter` rounds differently."""
         chunks = (logits[0].float() for logits, _ in self.passes(ids[:-1], start - 1) if logits.shape[1])
         return jittered(chunks, self.module, jitter)
+
+    @torch.inference_mode()
+    def _dry_run(self, ids: Tensor, attention: str, logits_to_keep: int | Tensor) -> tuple[DryRun, Tensor]:
+        """Switches the module to `attention` for good. The tokens `ids` are also their positions."""
+        self.module.config._attn_implementation, run = attention, DryRun()
+        options = {"use_cache": False, "logits_to_keep": logits_to_keep, "step": run}
+        return run, self.module(input_ids=ids, position_ids=ids, **options).logits
 
     def _hook(self, tap: int, keep: Callable[[int, Tensor], None]) -> Any:
         """Tap b is the residual stream entering block b; the layer count is the last block's output."""

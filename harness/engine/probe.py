@@ -3,6 +3,9 @@
 Recurrent and hybrid models run under our attention without an error and give wrong logits.
 """
 
+from contextlib import ExitStack
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -31,17 +34,27 @@ class Probe:
         self.prefix, self.nodes, self.after = ids.split([PREFIX, len(PARENTS), 1], dim=1)
         plain = torch.cat([self.prefix, self.nodes[:, PATH], self.after], 1)
         self.ids: list[int] = plain[0].tolist()
-        self.expected: Tensor = module(input_ids=plain, use_cache=False).logits[0, PREFIX:].float()
+        logits, rows = _plain_pass(module, input_ids=plain)
+        self.expected = logits[0, PREFIX:].float()
+        positions = torch.arange(plain.shape[1], device=device)[None]
+        self._counts_from_zero = rows == _plain_pass(module, input_ids=plain, position_ids=positions)[1]
 
     @torch.inference_mode()
     def check(self, model: Model, precision: torch.dtype) -> None:
         """Score a tree, keep its second branch, and go on by one token."""
         if not self.expected.isfinite().all():
             raise non_finite(model)
+        if model.context_limit < len(self.ids):
+            needs = f"{model.path} needs a context of at least {len(self.ids)} tokens."
+            raise IncompatibleError(" ".join([*model.notes[:1], needs]))
         if len(model.geometry) < model.layer_count:
             raise cannot_roll_back(
                 model.path, "some of its layers don't use transformers' attention interface"
             )
+        if model.attention_calls > len(model.geometry):
+            raise cannot_roll_back(model.path, "some of its layers attend more than once in a pass")
+        if not self._counts_from_zero:  # as RoBERTa, whose error 16-bit rounding can hide
+            raise cannot_roll_back(model.path, "it numbers its positions in its own way")
         slot = torch.zeros(1, dtype=torch.long, device=model.device)
         cache = model.new_cache(1, PREFIX + len(PARENTS))
         model.score(self.prefix, chain_layout(slot, slot, PREFIX, 0), cache)
@@ -53,7 +66,9 @@ class Probe:
         found = torch.cat([tree[0, PATH, :], after[0]]).float()
         error, allowed = self._error(found), TOLERANCE[precision]
         if not (error <= allowed or (error <= MOST_EXCUSED * allowed and self._is_noise(model, error))):
-            raise cannot_roll_back(model.path, f"its logits under a tree are {error:.1%} off its plain ones")
+            raise cannot_roll_back(
+                model.path, f"its logits under a tree are not its plain ones ({error:.1%} off)"
+            )
 
     def _error(self, logits: Tensor) -> float:
         return float((logits - self.expected).std() / self.expected.std().clamp(min=1e-12))
@@ -66,6 +81,19 @@ class Probe:
             for jitter in range(NOISE_PASSES + 1)
         )
         return error <= NOISE_MARGIN * max(self._error(self.expected + other - plain) for other in others)
+
+
+def _plain_pass(module: nn.Module, **inputs: Tensor) -> tuple[Tensor, list[Any]]:
+    """The logits, and the sum of each row that was looked up in an embedding table."""
+    rows: list[Any] = []
+
+    def note(_table: nn.Module, _args: Any, found: Tensor) -> None:
+        rows.extend(found.sum(-1).flatten().tolist())
+
+    with ExitStack() as hooks:
+        for table in (layer for layer in module.modules() if isinstance(layer, nn.Embedding)):
+            hooks.enter_context(table.register_forward_hook(note))
+        return module(**inputs, use_cache=False).logits, rows
 
 
 def cannot_roll_back(path: str, symptom: str) -> IncompatibleError:

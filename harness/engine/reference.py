@@ -77,7 +77,7 @@ def jittered(chunks: Iterator[Tensor], module: Any, seed: int) -> Iterator[Tenso
 
 
 class Blueprint:
-    """A model's layers as they were before we changed them. It shares their tensors, and holds no matrix."""
+    """A model's layers as they were before we changed them. It keeps no matrix that fusion joins."""
 
     def __init__(self, module: nn.Module) -> None:
         self._widths: dict[str, int] = {}
@@ -100,10 +100,8 @@ class Blueprint:
         return _Columns(layers[f"{parent}.{joined}"], slice(edges[index], edges[index + 1]))
 
     def _copy(self, layer: nn.Module | None, name: str, configs: dict[int, Any]) -> nn.Module | None:
-        if isinstance(layer, nn.Linear):
-            self._widths[name] = layer.out_features
-        if layer is None or name in self._widths:
-            return None
+        if layer is None or isinstance(layer, nn.Linear):
+            return layer
         shell = copy.copy(layer)
         for key, value in vars(layer).items():
             if isinstance(value, PreTrainedConfig):
@@ -112,6 +110,9 @@ class Blueprint:
                 vars(shell)[key] = copy.copy(value)
         for key, child in layer._modules.items():
             shell._modules[key] = self._copy(child, f"{name}.{key}" if name else key, configs)
+        for parts in JOINED.values():
+            if all(isinstance(layer._modules.get(part), nn.Linear) for part in parts):
+                self._widths |= {f"{name}.{part}": shell._modules.pop(part).out_features for part in parts}  # type: ignore[union-attr,misc]
         return shell
 
 

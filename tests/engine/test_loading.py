@@ -74,18 +74,6 @@ def test_a_model_that_cannot_roll_back_is_refused(tmp_path, kind):
         load_model(random_model(tmp_path, kind, **STATEFUL[kind]))
 
 
-def test_a_window_that_attention_is_not_told_of_limits_the_context(tmp_path, monkeypatch):
-    from harness.engine.attention import Survey
-
-    attend = Survey.attend
-    monkeypatch.setattr(
-        Survey, "attend", lambda *args, **options: attend(*args, **options | {"window": None})
-    )
-    model = load_model(random_model(tmp_path, "mistral", sliding_window=16))
-    assert model.context_limit == 16
-    assert "sliding window" in model.notes[0]
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_decoding(dtype):
     model = load_model(TARGET, dtype=dtype)

@@ -1,6 +1,7 @@
 """The baseline is checked against the model's own attention, and noise is measured before a fault."""
 
 import gc
+import shutil
 import weakref
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import torch
 from harness.engine import Completion, Request, Sampling, load_model, probe
 from harness.engine.loading import adopt
 from harness.engine.reference import Reference
-from harness.errors import IncompatibleError
+from harness.errors import IncompatibleError, UserError
 from harness.experiment import distribution
 from harness.experiment.lossless import judge_greedy, judge_sampled, witness
 from spec_kernels import Backend
@@ -118,3 +119,19 @@ def test_the_probe_tells_noise_from_a_node_that_sees_its_sibling(monkeypatch):
     )
     with pytest.raises(IncompatibleError, match="under a tree"):
         load_model(TARGET, dtype="bfloat16")
+
+
+def test_a_sweep_faults_every_cell_that_shares_an_error(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("harness.engine.model.exact_limit", lambda *_: (128, []))  # as if we knew of no cut
+    path = random_model(tmp_path / "model", "phimoe", sliding_window=12, num_local_experts=2)
+    summary = run(f"model.path={path} strategy=ngram").summary
+    assert list(summary["lossless"]) == ["fault", "fault"]
+    assert all("own attention" in reason for reason in summary["reason"])
+
+
+def test_a_damaged_drafter_stops_a_sweep_before_its_first_cell(run, fixtures, out, tmp_path):
+    weights = shutil.copytree(fixtures / "eagle3", tmp_path / "eagle3") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match="truncated"):
+        run(f"strategy=ngram,eagle3 model.drafters.eagle3={weights.parent}")
+    assert not list(out.rglob("*.parquet"))
