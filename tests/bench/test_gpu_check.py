@@ -78,7 +78,7 @@ def failed_capture(patch):
 
 
 def twins(patch):
-    patch.setattr("spec_kernels.Backend._route", lambda self, operation, twin, kernel: twin)
+    patch.setattr("spec_kernels.Backend._through_triton", lambda self, operation, twin, kernel: twin)
 
 
 def kill(_):
