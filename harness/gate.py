@@ -60,8 +60,10 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def _check(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
     run = gated_cells(load(args.run))
     source, reference = read_reference(args.reference)
-    if not any(cell.status == "ok" for cell in reference):
-        raise UserError(f"{source} has no measured cell, so any run would pass. Give another reference.")
+    if not any(cell.status == "ok" and cell.measures for cell in reference):
+        raise UserError(
+            f"{source} has no measured cell with counts, so any run would pass. Give another reference."
+        )
     if differences := regression.differences(run, reference):
         remedy = "Run with the reference's settings, or replace the reference with --update."
         return INCOMPARABLE, None, [f"Not comparable with {source}.", *differences, remedy]
@@ -85,15 +87,12 @@ def _update(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
     return PASSED, None, [f"Wrote {len(measured)} cells to {path}.", *skipped]
 
 
-def _table(outcomes: Sequence[regression.Judgement]) -> Table:
+def _table(outcomes: Sequence[regression.Comparison]) -> Table:
     rows = []
     for outcome in outcomes:
-        changes = [
-            (metric, outcome.changes[metric]) for metric in regression.METRICS if metric in outcome.changes
-        ]
-        if not changes:
+        if not outcome.changes:
             rows.append([outcome.name, outcome.result, *[MISSING] * 5])
-        for index, (metric, change) in enumerate(changes):
+        for index, (metric, change) in enumerate(outcome.changes.items()):
             relative = change.run / change.reference - 1 if change.reference else math.nan
             values = [number(value, ".3f") for value in (change.reference, change.run, max(change.floor, 0))]
             cell = ["", ""] if index else [outcome.name, outcome.result]

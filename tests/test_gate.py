@@ -122,10 +122,10 @@ def test_the_noise_estimate_matches_the_spread_between_sampled_runs():
         accepted = rng.binomial(4, rng.uniform(0.2, 0.8, 12)[prompts])
         rounds = {
             "prompt_id": prompts,
-            "accepted": accepted,
-            "emitted": accepted + 1,
-            "depth": 4,
-            "final": False,
+            "counted_accepted": accepted,
+            "tokens": accepted + 1,
+            "counted_depth": 4,
+            "rounds": 1,
         }
         return references._measures(pd.DataFrame(rounds), list(range(12)), sampled=True)["acceptance_rate"]
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from harness.analysis.metrics import REQUEST, round_counts
+
 DRAWN_NODES = 32  # a drawing of a larger tree keeps its most accepted nodes
 RARE = 0.01  # a drawing of a dynamic tree leaves out nodes accepted less often
 
@@ -29,18 +31,9 @@ def by_depth(rounds: pd.DataFrame) -> pd.DataFrame:
 
 def by_context(rounds: pd.DataFrame) -> pd.DataFrame:
     """Acceptance in bins of context length that double in width."""
-    whole = ~rounds["final"]
     start = 2 ** np.log2(rounds["context"].clip(lower=1)).astype(int)
-    table = pd.DataFrame(
-        {
-            "cell": rounds["cell"],
-            "context_from": start,
-            "context_to": 2 * start - 1,
-            "rounds": 1,
-            "tokens": rounds["emitted"],
-            "counted_accepted": rounds["accepted"] * whole,
-            "counted_depth": rounds["depth"] * whole,
-        }
+    table = (
+        round_counts(rounds).drop(columns=REQUEST[1:]).assign(context_from=start, context_to=2 * start - 1)
     )
     table = table.groupby(["cell", "context_from", "context_to"], as_index=False).sum()
     return table.assign(

@@ -20,7 +20,7 @@ from harness.analysis.labels import full_labels
 from harness.analysis.plots.acceptance import category_rows
 from harness.analysis.plots.speed import series
 from harness.analysis.plots.style import plain
-from harness.analysis.ranking import contenders
+from harness.analysis.ranking import ordered, sound
 
 DPI = 200
 FEW_CELLS = 8  # of a larger sweep, a figure with a line for each cell shows the best of each strategy
@@ -37,6 +37,11 @@ SWEPT = {
     "speedup_by_temperature": ("temperature", "speedup", 2),
 }
 Plot = Callable[[Frames, Axes], Axes]
+BY_ROUND: dict[str, Plot] = {
+    "acceptance_by_depth": plots.acceptance_by_depth,
+    "acceptance_by_depth_joint": partial(plots.acceptance_by_depth, kind="joint"),
+    "acceptance_by_context": plots.acceptance_by_context,
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ def featured(results: Frames) -> Frames:
     if (measured["strategy"] != "baseline").sum() <= FEW_CELLS:
         return results
     # A strategy with no cell that may win is still shown, under a label that says why.
-    cells = pd.concat([contenders(measured), measured.sort_values("speedup", ascending=False)])
+    cells = pd.concat([sound(measured), ordered(measured)])
     return results.select(cell=cells.drop_duplicates(["setting", "strategy"])["cell"])
 
 
@@ -92,13 +97,8 @@ def draw(results: Frames) -> Iterator[tuple[str, Figure]]:
     cells = few.summary[few.summary["acceptance_rate"].notna()]
     if len(cells):
         panels, lines = _panels(few, cells.assign(series=full_labels(cells)), ["setting"])
-        rows = max(11, lines)
-        yield "acceptance_by_depth", _figure(plots.acceptance_by_depth, panels, rows)
-        yield (
-            "acceptance_by_depth_joint",
-            _figure(partial(plots.acceptance_by_depth, kind="joint"), panels, rows),
-        )
-        yield "acceptance_by_context", _figure(plots.acceptance_by_context, panels, rows)
+        for name, plot in BY_ROUND.items() if len(few.depths) else ():
+            yield name, _figure(plot, panels, max(11, lines))
         rows = max(lines, category_rows(few.conversations["category"].nunique(), lines))
         yield "acceptance_by_category", _figure(plots.acceptance_by_category, panels, rows)
 

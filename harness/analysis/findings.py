@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from harness.analysis.frames import Frames
+from harness.analysis.intervals import FEWEST_CONVERSATIONS
 from harness.analysis.labels import full_labels, is_lossy
-from harness.analysis.ranking import contenders
+from harness.analysis.ranking import contenders, sound
 
 HIGH_REPETITION = 0.3
 LOW_OCCUPANCY = 0.8
 NOISY = 0.1
 FEW_CONVERSATIONS = 8
+TOO_FEW = "Raise dataset.limit, to several times batch_size, or else max_new_tokens or repeats."
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,9 @@ class Finding:
 
 
 def findings(results: Frames) -> list[Finding]:
-    """One finding for each setting that has a timed cell."""
-    timed = results.summary[results.summary["speedup"].notna()]
-    return [
-        Finding(setting, *_verdict(results, group)) for setting, group in timed.groupby("setting", sort=False)
-    ]
+    """One finding for each setting that has a measured cell."""
+    groups = results.summary[results.summary["status"] == "ok"].groupby("setting", sort=False)
+    return [Finding(setting, *_verdict(results, group)) for setting, group in groups]
 
 
 def _verdict(results: Frames, group: pd.DataFrame) -> tuple[str, str]:
@@ -36,12 +37,16 @@ def _verdict(results: Frames, group: pd.DataFrame) -> tuple[str, str]:
     speculative = ranked[ranked["strategy"] != "baseline"]
     lossy = _listed(list(group["label"][is_lossy(group)]))
     aside = f" Lossy cells are not ranked: {lossy}." if lossy else ""
+    if group["tokens_per_s"].isna().all() and len(untimed := sound(group).query("acceptance_rate.notna()")):
+        best = next(untimed.itertuples())
+        figure = f"{best.accepted_length:.2f} tokens a round ({_bounds(best, 'accepted_length')})"
+        return f"{best.label} accepts most: {figure}.", f"Nothing was timed, so it may not be fastest.{aside}"
     if speculative.empty:
         return "No lossless speculative cell was timed.", aside.strip()
     best = next(speculative.itertuples())
-    figure = f"{best.speedup:.2f}x the baseline ({_bounds(best.speedup_low, best.speedup_high)})"
+    figure = f"{best.speedup:.2f}x the baseline ({_bounds(best, 'speedup')})"
     if pd.isna(best.speedup_low):
-        return f"{best.label} ran at {figure}.", f"Ranking cells takes two conversations or more.{aside}"
+        return f"{best.label} ran at {figure}.", f"There are too few samples to rank cells.{aside}"
     if (speculative["speedup_high"] < 1).all():
         return "Plain decoding is fastest.", f"The nearest is {best.label}, at {figure}.{aside}"
     if best.speedup_low <= 1:
@@ -59,7 +64,7 @@ def _verdict(results: Frames, group: pd.DataFrame) -> tuple[str, str]:
         return f"{best.label} is fastest: {figure}.", aside.strip()
     second = ranked.iloc[1]
     lead = results.compare(best.cell, second["cell"])
-    margin = f"{lead.value:.2f}x that of the next, {second['label']} ({_bounds(lead.low, lead.high)})"
+    margin = f"{lead.value:.2f}x that of the next, {second['label']} ({_between(lead.low, lead.high)})"
     return f"{best.label} is fastest: {figure}.", f"Its speed-up is {margin}.{aside}"
 
 
@@ -76,10 +81,16 @@ def warnings(results: Frames) -> list[str]:
 def notes(results: Frames) -> list[str]:
     """Cells that were skipped, and the fallbacks that cells recorded."""
     cells = results.summary.assign(name=full_labels(results.summary))
-    noted = cells.assign(note=cells["notes"].map(str.splitlines)).explode("note").dropna(subset="note")
-    recorded = [
-        f"{note} ({_listed(list(group['name']))})" for note, group in noted.groupby("note", sort=False)
-    ]
+    noted = (
+        cells.assign(note=cells["notes"].map(str.splitlines))
+        .explode("note")
+        .drop_duplicates(["cell", "note"])
+    )
+    recorded = [f"{note} ({_names(group, cells)})" for note, group in noted.groupby("note", sort=False)]
+    # A later group of cells, or a resumed sweep, times the baseline anew.
+    ratio = cells["baseline_tokens_per_s"] / cells["baseline"].map(cells.set_index("cell")["tokens_per_s"])
+    if len(rows := cells[(ratio - 1).abs() > 1e-9]):
+        recorded.append(f"Speed-up is over a baseline timed alongside, not its row ({_names(rows, cells)}).")
     return [*_grouped(cells, "skipped", "Skipped"), *recorded]
 
 
@@ -101,10 +112,9 @@ def _divergence(row: Any) -> str:
 
 
 def _doubts(cells: pd.DataFrame) -> Iterator[str]:
-    def names(rows: pd.DataFrame) -> str:
-        return "every cell" if len(rows) == len(cells) > 1 else _listed(list(rows["name"]))
-
+    names = partial(_names, cells=cells)
     speculative = cells[cells["strategy"] != "baseline"]
+    timed = speculative[speculative["speedup"].notna()]
     if len(rows := cells[is_lossy(cells)]):
         yield f"Typical acceptance is lossy: the output of {names(rows)} is not the target's distribution."
     if len(rows := cells[cells["timing_noise"] > NOISY]):
@@ -118,23 +128,34 @@ def _doubts(cells: pd.DataFrame) -> Iterator[str]:
             f"High repetition: up to {rows['repetition'].max():.0%} of the output's 4-grams are repeats "
             f"({names(rows)}). A model that loops inflates acceptance, so read the outputs."
         )
-    occupancy = cells["mean_live"] / cells["batch_size"]
+    occupancy = (cells["mean_live"] / cells["batch_size"]).where(cells["round_s"].notna())
     if len(rows := cells[occupancy < LOW_OCCUPANCY]):
         yield (
             f"The mean live batch was as low as {occupancy.min():.0%} of batch_size ({names(rows)}), "
             "so these timings describe a smaller batch. Use more prompts."
         )
-    if len(rows := speculative[speculative["conversations"] < FEW_CONVERSATIONS]):
+    if len(rows := timed[timed["speedup_low"].isna()]):
+        remedy = "Raise dataset.limit." if rows["conversations"].min() < FEWEST_CONVERSATIONS else TOO_FEW
+        yield f"No interval for the speed-up of {names(rows)}: too few independent samples. {remedy}"
+    elif len(rows := speculative[speculative["conversations"] < FEW_CONVERSATIONS]):
         yield f"Few conversations ({rows['conversations'].min():.0f}): intervals are rough. Use more prompts."
-    if len(rows := speculative[~speculative["interleaved"] & speculative["speedup"].notna()]):
+    if len(rows := timed[~timed["interleaved"]]):
         yield f"The baseline was not timed alongside {names(rows)}, so any drift is in the speed-up."
-    if len(rows := speculative[speculative["speedup"].isna()]):
+    if len(rows := speculative[speculative["speedup"].isna() & speculative["ttft_median_s"].notna()]):
         yield f"No speed-up for {names(rows)}: there are no rounds, or no baseline timings, to compare."
     if len(rows := cells[cells["skipped_prompts"] > 0]):
         yield f"Up to {rows['skipped_prompts'].max()} prompts were too long, and left out of {names(rows)}."
 
 
-def _bounds(low: float, high: float) -> str:
+def _names(rows: pd.DataFrame, cells: pd.DataFrame) -> str:
+    return "every cell" if len(rows) == len(cells) > 1 else _listed(list(rows["name"]))
+
+
+def _bounds(row: Any, metric: str) -> str:
+    return _between(getattr(row, f"{metric}_low"), getattr(row, f"{metric}_high"))
+
+
+def _between(low: float, high: float) -> str:
     return "no interval" if pd.isna(low) else f"95% interval {low:.2f} to {high:.2f}"
 
 

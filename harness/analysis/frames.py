@@ -56,8 +56,8 @@ class Frames:
         return replace(self, summary=summary, plan=None, **tables)
 
     def best(self) -> Self:
-        """The fastest cell of each strategy in each setting, leaving out lossy and faulty ones."""
-        ranked = ranking.contenders(self.summary)
+        """Each strategy's fastest sound cell in each setting; where none is timed, its most accepted."""
+        ranked = ranking.sound(self.summary)
         return self.select(cell=ranked.drop_duplicates(["setting", "strategy"])["cell"])
 
     def compare(self, first: str, second: str) -> Interval:

@@ -1,10 +1,11 @@
-"""95% bootstrap intervals for pooled ratios. The unit of resampling is a whole conversation.
+"""95% intervals for pooled ratios, from resampling whole conversations and stretches of time.
 
 A percentile interval cannot reach beyond the conversations it saw, so it is too narrow when they are few.
 We take the bootstrap's standard error instead, and widen it by Student's t.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,11 +15,16 @@ from scipy import special
 
 RESAMPLES = 2000
 TAIL = 0.025
+Z = float(special.ndtri(1 - TAIL))
 MOST_UNITS = 500  # more conversations are resampled in this many groups, which bounds time and memory
+STRETCHES = 8
+FEWEST_STRETCHES, FEWEST_CONVERSATIONS = 5, 3  # for an interval of times
+# A conversation's slices of decoding: [slices, 3], as when each began, its seconds and its rounds.
+Slices = np.ndarray
 
 
 class Interval(NamedTuple):
-    """An estimate and its 95% bounds. The bounds are NaN with fewer than two conversations."""
+    """An estimate and its 95% bounds. The bounds are NaN where there are too few independent samples."""
 
     value: float = math.nan
     low: float = math.nan
@@ -29,14 +35,13 @@ def ratio_interval(above: ArrayLike, below: ArrayLike, unseen: float = 0.0) -> I
     """The product of the sums of `above`'s rows, over that of `below`'s. Both are [k, conversations] or 1-D.
 
     Every row is resampled with the same conversations, which is what pairs a cell with its baseline.
-    `unseen` is a variance of the ratio's logarithm that resampling cannot see, since conversations share it.
+    `unseen` is a half-width of the ratio's logarithm, from noise that conversations share.
     """
     value, draws, effective = _resample(above, below)
     draws = draws[draws > 0]
     if len(draws) < 2:
         return Interval(value)
-    resampled = _widening(effective) * np.log(draws).std(ddof=1)
-    reach = np.exp(math.hypot(resampled, special.ndtri(1 - TAIL) * math.sqrt(unseen)))
+    reach = np.exp(math.hypot(_widening(effective) * np.log(draws).std(ddof=1), unseen))
     return Interval(value, float(value / reach), float(value * reach))
 
 
@@ -52,27 +57,39 @@ def share_interval(hits: ArrayLike, trials: ArrayLike) -> Interval:
     count, variance = float(np.sum(np.asarray(trials))), draws.var(ddof=1)
     if variance > 0:
         count = min(count, value * (1 - value) / variance)
-    count *= (special.ndtri(1 - TAIL) / _widening(effective)) ** 2
+    count *= (Z / _widening(effective)) ** 2
     yes, no = count * value, count * (1 - value)
     low = special.betaincinv(yes, no + 1, TAIL) if yes else 0.0
     high = special.betaincinv(yes + 1, no, 1 - TAIL) if no else 1.0
     return Interval(value, float(low), float(high))
 
 
-def shared_variance(seconds: ArrayLike, live: ArrayLike) -> float:
-    """A request's part of the timing variance that resampling misses, from its rounds. Both are [rounds].
+def timing_reach(above: Sequence[Sequence[Slices]], below: Sequence[Sequence[Slices]]) -> float:
+    """The half-width that resampling over time gives the logarithm of a ratio of times, in closed form.
 
-    Resampling takes the `live` shares of a round as independent, so it sees 1 / live of that round's
-    variance. Half the mean squared step between rounds of one batch size estimates the variance.
+    A slice pulls on the ratio by what it took beyond its side's mean for as many rounds. Pulls are summed
+    within stretches of the run, so noise that all sides met cancels.
     """
-    sizes = np.asarray(live, float)
-    steps = np.diff(seconds)[np.diff(sizes) == 0]
-    return float(np.mean(steps**2) / 2 * np.sum((1 - 1 / sizes) / sizes)) if len(steps) else 0.0
+    began, pulls = [], []
+    for sign, side in [(1, side) for side in above] + [(-1, side) for side in below]:
+        start, seconds, rounds = np.concatenate([*side, np.empty((0, 3))]).T
+        if seconds.any():
+            began.append(start)
+            pulls.append(sign * (seconds / seconds.sum() - rounds / rounds.sum()))
+    if not began:
+        return 0.0
+    count = min(STRETCHES, *(len(np.unique(start)) for start in began))
+    if count < FEWEST_STRETCHES or len(above[0]) < FEWEST_CONVERSATIONS:
+        return math.nan
+    # Stretches hold equally many slices. Equal times would put a resumed run into two of them.
+    start = np.concatenate(began)
+    stretches = np.searchsorted(np.quantile(start, np.arange(1, count) / count), start)
+    return _widening(count) * math.hypot(*np.bincount(stretches, np.concatenate(pulls)))
 
 
 def _resample(above: ArrayLike, below: ArrayLike) -> tuple[float, np.ndarray, float]:
     """The estimate, its finite bootstrap replicates, and the effective number of conversations."""
-    top, bottom = np.atleast_2d(np.asarray(above, float)), np.atleast_2d(np.asarray(below, float))
+    top, bottom = (np.nan_to_num(np.atleast_2d(np.asarray(rows, float))) for rows in (above, below))
     if not bottom.sum(axis=1).all():
         return math.nan, np.empty(0), 0.0
     value = float(top.sum(axis=1).prod() / bottom.sum(axis=1).prod())
@@ -99,7 +116,7 @@ def _picks(units: int) -> np.ndarray:
     return counts
 
 
-def _widening(conversations: float) -> float:
+def _widening(samples: float) -> float:
     """Standard errors from the estimate to a bound. The root undoes the bootstrap's 1/n variance."""
-    freedom = conversations - 1
-    return float(special.stdtrit(freedom, 1 - TAIL)) * math.sqrt(conversations / freedom)
+    freedom = samples - 1
+    return float(special.stdtrit(freedom, 1 - TAIL)) * math.sqrt(samples / freedom)

@@ -37,11 +37,19 @@ def settings(cells: Sequence[Mapping[str, Any]]) -> list[str]:
     by_name = {cell["cell"]: cell for cell in cells}
     # A cell that never ran may not know its dtype or its prompts, but its baseline does.
     known = [cell if cell["status"] == "ok" else by_name.get(cell["baseline"], cell) for cell in cells]
+    runners = {(cell["runner"], cell["runner_options"]) for cell in known}
+    known = [{**cell, **_runner_keys(cell, runners)} for cell in known]
     measured = [cell for cell in known if cell["status"] == "ok"]
+    # What a runner has none of, such as a backend, tells nothing apart.
+    varied = [key for key in SETTING if len({cell[key] for cell in measured} - {None}) > 1]
     # The prompts' hash follows from the dataset and the seed, so it is named only where nothing else differs.
-    needed = _telling(measured, SETTING)
-    keys = [key for key in SETTING if key in needed or (key != "dataset_hash" and _telling(measured, [key]))]
-    return [", ".join(_pair(key, cell[key]) for key in keys) for cell in known]
+    keys = [key for key in varied if key != "dataset_hash" or key in _telling(measured, varied)]
+    keys += sorted({key for cell in known for key in cell if key.startswith("runner.")})
+    return [", ".join(_pair(key, cell[key]) for key in keys if cell.get(key) is not None) for cell in known]
+
+
+def without(setting: str, key: str) -> str:
+    return ", ".join(part for part in setting.split(", ") if not part.startswith(f"{key}="))
 
 
 def variants(cells: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -67,18 +75,26 @@ def variants(cells: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def label(cell: Mapping[str, Any]) -> str:
-    """As in `eagle3 dynamic K=4 N=15`. A cell whose output is not the target's says so in its name."""
+    """As in `eagle3 dynamic K=4 N=15`. It names another runner, and output that is not the target's."""
     text = " ".join(part for part in (cell["strategy"], _shape(cell), cell["variant"]) if part)
+    remarks = [] if cell["runner"] == "engine" else [cell["runner"]]
     if cell["lossless"] == "fault":
-        return f"{text} (fault)"
-    return f"{text} (lossy)" if cell["verify"] == "typical" or cell["lossless"] == "lossy" else text
+        remarks.append("fault")
+    elif cell["verify"] == "typical" or cell["lossless"] == "lossy":
+        remarks.append("lossy")
+    return f"{text} ({', '.join(remarks)})" if remarks else text
 
 
 def full_labels(summary: pd.DataFrame) -> list[str]:
     """Labels that stay distinct where several settings are shown together."""
-    if summary["setting"].nunique() < 2:
-        return list(summary["label"])
-    return [f"{row.label} [{row.setting}]" for row in summary.itertuples()]
+    return qualified(list(summary["label"]), list(summary["setting"]))
+
+
+def qualified(names: list[str], settings: list[str]) -> list[str]:
+    rest = [without(setting, "runner") for setting in settings]  # A label holds its runner.
+    if len(set(rest)) < 2:
+        return names
+    return [f"{name} [{setting}]" if setting else name for name, setting in zip(names, rest, strict=True)]
 
 
 def order(cell: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -93,6 +109,13 @@ def order(cell: Mapping[str, Any]) -> tuple[Any, ...]:
         cell["nodes"] or 0,
         cell["cell"],
     )
+
+
+def _runner_keys(cell: Mapping[str, Any], runners: set[tuple[str, str]]) -> dict[str, Any]:
+    """Those of its runner's keys that differ among that runner's cells."""
+    others = [json.loads(options) for runner, options in runners if runner == cell["runner"]]
+    own = json.loads(cell["runner_options"])
+    return {f"runner.{key}": value for key, value in own.items() if _telling(others, [key])}
 
 
 def _shape(cell: Mapping[str, Any]) -> str:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis.intervals import Interval, ratio_interval, share_interval
+from harness.analysis.intervals import Interval, Slices, Z, ratio_interval, share_interval, timing_reach
 
 REQUEST = ["cell", "prompt_id", "turn", "repeat"]
 PHASES = ("draft", "target", "verify", "cache", "host")
@@ -15,8 +16,15 @@ ESTIMATES = [
     for metric in ("acceptance_rate", "accepted_length", "speedup")
     for end in ("", "_low", "_high")
 ]
-# A speed-up is the product of the first two totals over the product of the last two.
-FASTER, SLOWER = ["paired_tokens", "baseline_s"], ["paired_s", "baseline_tokens"]
+
+
+class _Side(NamedTuple):
+    """A cell or its baseline, by conversation."""
+
+    tokens: pd.Series
+    seconds: pd.Series
+    slices: pd.Series
+    variance: pd.Series
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -25,11 +33,15 @@ def repetition(ids: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else math.nan
 
 
-def annotate_requests(requests: pd.DataFrame) -> pd.DataFrame:
-    tokens = requests["output_ids"].map(len).astype(int)
+def annotate_requests(requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
+    lengths = requests["output_ids"].map(len).astype(int)
+    # A prefill emits one token, unless the rounds show otherwise.
+    emitted = requests[REQUEST].join(rounds.groupby(REQUEST)["emitted"].sum(), on=REQUEST)["emitted"]
+    tokens = emitted.fillna(0).where(requests["cell"].isin(rounds["cell"].unique()), lengths - 1).astype(int)
     return requests.assign(
-        output_tokens=tokens,
-        tpot_s=_divide(requests["decode_s"], tokens - 1),
+        output_tokens=lengths,
+        tokens=tokens,
+        tpot_s=_divide(requests["decode_s"], tokens),
         repetition=requests["output_ids"].map(repetition).astype(float),
     )
 
@@ -38,59 +50,93 @@ def annotate_rounds(rounds: pd.DataFrame) -> pd.DataFrame:
     return rounds.assign(final=rounds["round"] == rounds.groupby(REQUEST)["round"].transform("max"))
 
 
+def round_counts(rounds: pd.DataFrame) -> pd.DataFrame:
+    """What each round adds to the sums that acceptance is made of."""
+    whole = ~rounds["final"]
+    return rounds[REQUEST].assign(
+        rounds=1,
+        tokens=rounds["emitted"],
+        counted_accepted=rounds["accepted"] * whole,
+        counted_depth=rounds["depth"] * whole,
+    )
+
+
+def counts(cells: pd.DataFrame, requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
+    """The same, and a row for each request without stored rounds. Only a chain's nodes are its depth."""
+    bare = requests[~requests["cell"].isin(rounds["cell"].unique())]
+    chain = bare["cell"].isin(cells["cell"][cells["tree"] == "chain"])
+    counted = bare[[*REQUEST, "rounds", "tokens"]].assign(
+        counted_accepted=bare["accepted"] * chain, counted_depth=bare["drafted"] * chain
+    )
+    return pd.concat([round_counts(rounds), counted.fillna(0)], ignore_index=True)
+
+
 def conversation_totals(
     cells: pd.DataFrame, requests: pd.DataFrame, rounds: pd.DataFrame, pairs: pd.DataFrame
 ) -> pd.DataFrame:
     """One row per cell and conversation: the sums that pooled metrics and their intervals are made of."""
-    whole = ~rounds["final"]
-    counts = rounds[REQUEST].assign(
-        rounds=1,
-        tokens=rounds["emitted"],
-        share_s=rounds["seconds"] / rounds["live"],
-        counted_accepted=rounds["accepted"] * whole,
-        counted_depth=rounds["depth"] * whole,
-    )
-    turns = requests[[*REQUEST, "category", "output_tokens", "shared_variance"]].assign(
-        wall_s=requests["prefill_s"] + requests["decode_s"]
-    )
-    turns = turns.merge(counts.groupby(REQUEST, as_index=False).sum(), on=REQUEST, how="left")
-    turns = turns.merge(_baseline_timings(cells, requests, pairs), on=REQUEST, how="left")
-    paired = turns["baseline_tokens"].notna()
-    turns["paired_tokens"], turns["paired_s"] = turns["tokens"] * paired, turns["share_s"] * paired
-    totals = (
-        turns.drop(columns=["turn", "repeat"])
-        .groupby(["cell", "prompt_id", "category"], as_index=False)
-        .sum()
-    )
-    numbers = totals.select_dtypes("number")
-    return totals.astype({name: int for name in numbers if not name.endswith(("_s", "_variance"))})
+    counted = counts(cells, requests, rounds).groupby(REQUEST).sum().drop(columns="tokens")
+    turns = _timings(requests).join(counted, on=REQUEST).assign(category=requests["category"])
+    # A request's baseline is the timing that took turns with it, or else its baseline cell's.
+    unpaired = cells[~cells["cell"].isin(pairs["cell"])]
+    baselines = pd.concat([pairs.assign(output_tokens=pairs["tokens"] + 1), _baselines(unpaired, requests)])
+    names = {"share_s": "s", "shared_variance": "variance"}
+    baselines = _timings(baselines).set_index(REQUEST).rename(columns=names).add_prefix("baseline_")
+    turns = turns.join(baselines, on=REQUEST)
+    paired = turns["baseline_s"].notna() & turns["share_s"].notna()
+    turns = turns.assign(paired_tokens=turns["tokens"] * paired, paired_s=turns["share_s"].where(paired))
+    groups = turns.drop(columns=["turn", "repeat"]).groupby(["cell", "prompt_id", "category"])
+    totals = groups.sum(numeric_only=True, min_count=1)
+    whole = [name for name in totals if not name.endswith(("_s", "_variance"))]
+    totals[whole] = totals[whole].fillna(0).astype(int)
+    for name in ("slices", "baseline_slices"):
+        parts = turns[name].to_numpy()
+        totals[name] = pd.Series(
+            [_joined(parts[groups.indices[key]]) for key in totals.index], totals.index, object
+        )
+    return totals.reset_index()
 
 
-def batch_noise(totals: pd.DataFrame) -> float:
-    """The variance that shared rounds add to the logarithm of a speed-up, from the cell and its baseline."""
-    sides = (("shared_variance", "share_s"), ("baseline_variance", "baseline_s"))
-    return sum(totals[noise].sum() / totals[time].sum() ** 2 for noise, time in sides if totals[time].any())
-
-
-def _baseline_timings(cells: pd.DataFrame, requests: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
-    """Each request's baseline: the timing interleaved with it, or else its baseline cell's."""
-    unpaired = cells.loc[~cells["cell"].isin(pairs["cell"]), ["cell", "baseline"]].dropna()
-    timings = pd.concat([pairs, _baseline_requests(unpaired, requests)], ignore_index=True)
-    return timings[REQUEST].assign(
-        baseline_tokens=timings["tokens"],
-        baseline_s=timings["share_s"],
-        baseline_variance=timings["shared_variance"],
-        baseline_output_tokens=timings["tokens"] + 1,
-        baseline_wall_s=timings["prefill_s"] + timings["decode_s"],
+def _timings(requests: pd.DataFrame) -> pd.DataFrame:
+    slices = requests[["slice_began", "slice_s", "slice_rounds"]].to_numpy()
+    return requests[[*REQUEST, "tokens", "output_tokens", "share_s", "shared_variance"]].assign(
+        wall_s=requests["prefill_s"] + requests["decode_s"],
+        slices=pd.Series(
+            [np.transpose([*row]) if row[0] else None for row in slices], requests.index, object
+        ),
     )
 
 
-def _baseline_requests(cells: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
-    """The requests of each cell's baseline cell, under that cell's name."""
-    timed = requests[[*REQUEST, "prefill_s", "decode_s", "share_s", "shared_variance"]].assign(
-        tokens=requests["output_tokens"] - 1
-    )
+def _joined(parts: np.ndarray) -> Slices:
+    return np.concatenate([np.empty((0, 3)), *(part for part in parts if isinstance(part, np.ndarray))])
+
+
+def _baselines(cells: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
+    """The timed requests of each cell's baseline cell, under that cell's name."""
+    timed = requests[requests["share_s"].notna()]
     return cells[["cell", "baseline"]].merge(timed.rename(columns={"cell": "baseline"}), on="baseline")
+
+
+def _sides(totals: pd.DataFrame) -> list[_Side]:
+    own = ("paired_tokens", "paired_s", "slices", "shared_variance")
+    baseline = ("baseline_tokens", "baseline_s", "baseline_slices", "baseline_variance")
+    return [_Side(*(totals[name] for name in names)) for names in (own, baseline)]
+
+
+def speedup(first: pd.DataFrame, second: pd.DataFrame | None = None) -> Interval:
+    """A cell's speed-up from its conversation totals, or that over another's on the same conversations."""
+    sides = [_sides(first)] if second is None else [_sides(first), _sides(second)[::-1]]
+    fast, slow = zip(*sides, strict=True)
+    if not all(side.seconds.sum() for side in (*fast, *slow)):
+        return Interval()
+    # Format 1 has no slices. It kept the variance of the rounds that a batch shared instead.
+    shared = Z * math.sqrt(sum(side.variance.sum() / side.seconds.sum() ** 2 for side in (*fast, *slow)))
+    over_time = timing_reach([side.slices for side in slow], [side.slices for side in fast])
+    return ratio_interval(
+        [*(side.tokens for side in fast), *(side.seconds for side in slow)],
+        [*(side.seconds for side in fast), *(side.tokens for side in slow)],
+        math.hypot(shared, over_time),
+    )
 
 
 def estimates(totals: pd.DataFrame, draft_length: float, repeats: int) -> list[float]:
@@ -100,9 +146,7 @@ def estimates(totals: pd.DataFrame, draft_length: float, repeats: int) -> list[f
     length = ratio_interval(totals["tokens"], totals["rounds"])
     longest = math.inf if math.isnan(draft_length) else max(draft_length + 1, length.value)
     length = Interval(length.value, *np.clip(length[1:], 1, longest))
-    above, below = ([totals[name] for name in names] for names in (FASTER, SLOWER))
-    speedup = ratio_interval(above, below, batch_noise(totals))
-    return [*rate, *length, *speedup]
+    return [*rate, *length, *speedup(totals)]
 
 
 def estimate_groups(cells: pd.DataFrame, totals: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
@@ -122,7 +166,7 @@ def summarise(
 ) -> pd.DataFrame:
     """`cells` with every per-cell metric added. A cell that did not run keeps its row, with nulls."""
     table = cells.set_index("cell").join(estimate_groups(cells, totals, ["cell"]).set_index("cell"))
-    sums = totals.groupby("cell").sum(numeric_only=True)
+    sums = totals.groupby("cell").sum(numeric_only=True, min_count=1)
     turns = requests.groupby("cell")
     passes = (1 / rounds["live"]).groupby(rounds["cell"]).sum()
     grams = (requests["output_tokens"] - 3).clip(lower=0)
@@ -132,15 +176,20 @@ def summarise(
     drafting = shares["draft_share"].where(table["strategy"] != "baseline", 0)
     # vLLM counts a step only if it had a draft to verify, and keeps a request's last step.
     steps = rounds[rounds["drafted"] > 0].groupby("cell")
+    accepted, drafted = (
+        steps[name].sum().combine_first(turns[name].sum()) for name in ("accepted", "drafted")
+    )
     per_question = _divide(totals["output_tokens"], totals["wall_s"])
     baseline_per_question = _divide(totals["baseline_output_tokens"], totals["baseline_wall_s"])
-    accepted, cell = steps["accepted"].sum(), totals["cell"]
+    cell = totals["cell"]
     columns = {
         "tokens": sums["tokens"],
-        "rounds": sums["rounds"],
+        "rounds": sums["rounds"].where((sums["rounds"] > 0) | (sums["tokens"] == 0)),
         "tokens_per_s": _divide(sums["tokens"], sums["share_s"]),
         "baseline_tokens_per_s": _divide(sums["baseline_tokens"], sums["baseline_s"]),
-        "end_to_end_tokens_per_s": _divide(sums["output_tokens"], sums["share_s"] + turns["prefill_s"].sum()),
+        "end_to_end_tokens_per_s": _divide(
+            sums["output_tokens"], sums["share_s"] + turns["prefill_s"].sum(min_count=1)
+        ),
         "ttft_median_s": turns["prefill_s"].median(),
         "ttft_p95_s": turns["prefill_s"].quantile(0.95),
         "tpot_median_s": turns["tpot_s"].median(),
@@ -157,7 +206,7 @@ def summarise(
         "specbench_speedup": per_question.where(baseline_per_question.notna()).groupby(cell).mean()
         / baseline_per_question.groupby(cell).mean(),
         "vllm_accepted_length": 1 + accepted / steps.size(),
-        "vllm_acceptance_rate": accepted / steps["drafted"].sum(),
+        "vllm_acceptance_rate": _divide(accepted, drafted),
     }
     table = table.assign(**{name: column.reindex(table.index) for name, column in columns.items()})
     by_definition = (table["baseline"] == table.index) & ~table["interleaved"] & table["speedup"].notna()
@@ -167,7 +216,8 @@ def summarise(
 
 def _timing_noise(cells: pd.DataFrame, requests: pd.DataFrame, pairs: pd.DataFrame) -> pd.Series:
     """How far the same baseline request's time per token moved between two timings of it."""
-    both = pairs.merge(_baseline_requests(cells, requests), on=REQUEST, suffixes=("", "_before"))
+    both = pairs.merge(_baselines(cells, requests), on=REQUEST, suffixes=("", "_before"))
+    both = both[both["share_s"] != both["share_s_before"]]  # A shared baseline was timed only once.
     both = both[(both[["tokens", "tokens_before", "share_s", "share_s_before"]] > 0).all(axis=1)]
     change = np.log((both["share_s"] / both["tokens"]) / (both["share_s_before"] / both["tokens_before"]))
     squares = (change**2 * both["tokens"]).groupby(both["cell"]).sum()

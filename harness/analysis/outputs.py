@@ -89,7 +89,9 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
         yield f"tables/{name}.md", table.markdown()
         yield f"tables/{name}.tex", table.latex()
     lossy = set(results.summary["cell"][is_lossy(results.summary)])
-    for cell, requests in results.requests.groupby("cell"):
+    # Spec-Bench's format needs both times and rounds.
+    whole = results.summary["cell"][results.summary["round_s"].notna()]
+    for cell, requests in results.requests[results.requests["cell"].isin(whole)].groupby("cell"):
         name = f"{cell}-lossy" if cell in lossy else cell
         rounds = results.rounds[results.rounds["cell"] == cell]
         yield f"specbench/{quote(name, safe='=,+@')}.jsonl", answers(name, requests, rounds, time.time())

@@ -2,24 +2,32 @@
 
 import pandas as pd
 
-from harness.analysis.intervals import Interval, ratio_interval
+from harness.analysis.intervals import Interval
 from harness.analysis.labels import is_lossy
-from harness.analysis.metrics import FASTER, SLOWER, batch_noise
+from harness.analysis.metrics import speedup
+
+
+def ordered(summary: pd.DataFrame) -> pd.DataFrame:
+    """The fastest first. Cells without times follow, by accepted length."""
+    return summary.sort_values(["speedup", "accepted_length"], ascending=False)
+
+
+def sound(summary: pd.DataFrame) -> pd.DataFrame:
+    """The cells that ran and are neither faulty nor lossy, in that order."""
+    return ordered(
+        summary[(summary["status"] == "ok") & (summary["lossless"] != "fault") & ~is_lossy(summary)]
+    )
 
 
 def contenders(summary: pd.DataFrame) -> pd.DataFrame:
-    """The cells that may win: timed, and neither faulty nor lossy. The fastest comes first."""
-    sound = (summary["status"] == "ok") & (summary["lossless"] != "fault") & ~is_lossy(summary)
-    return summary[sound & summary["speedup"].notna()].sort_values("speedup", ascending=False, kind="stable")
+    """Those of them that may win, since they were timed."""
+    return sound(summary).dropna(subset="speedup")
 
 
 def speedup_ratio(first: pd.DataFrame, second: pd.DataFrame) -> Interval:
     """One cell's speed-up over another's, from their conversation totals, on the conversations they share."""
     shared = sorted(set(first["prompt_id"]) & set(second["prompt_id"]))
-    a, b = (totals.set_index("prompt_id").loc[shared] for totals in (first, second))
-    above = [a[name] for name in FASTER] + [b[name] for name in SLOWER]
-    below = [a[name] for name in SLOWER] + [b[name] for name in FASTER]
-    return ratio_interval(above, below, batch_noise(a) + batch_noise(b))
+    return speedup(*(totals.set_index("prompt_id").loc[shared] for totals in (first, second)))
 
 
 def with_standing(summary: pd.DataFrame, conversations: pd.DataFrame) -> pd.DataFrame:

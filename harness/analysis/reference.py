@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
-from harness.analysis import store
+from harness.analysis import metrics, store
 from harness.analysis.labels import full_labels
 from harness.analysis.results import Results, load
 from harness.errors import UserError
 
 FILE = "reference.json"
+RATIOS = {"acceptance_rate": ("counted_accepted", "counted_depth"), "accepted_length": ("tokens", "rounds")}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ _REFERENCE = TypeAdapter(_Reference)
 def gated_cells(results: Results) -> list[GatedCell]:
     summary = results.summary.astype(object).where(results.summary.notna(), None)
     # A repeat emits the same tokens again, and would only make the noise look smaller.
-    rounds = results.rounds[results.rounds["repeat"] == 0]
+    counts = metrics.counts(results.summary, results.requests, results.rounds).query("repeat == 0")
     cells = []
     for cell, name in zip(summary.to_dict("records"), full_labels(summary), strict=True):
         sampled = cell["temperature"] > 0
@@ -66,30 +67,28 @@ def gated_cells(results: Results) -> list[GatedCell]:
             "top_k": cell["top_k"] if sampled else 0,
             "top_p": cell["top_p"] if sampled else 1.0,
         }
+        if cell["runner"] != "engine":  # Another loop has other rounds. Format 1 knew only ours.
+            setting["runner"] = cell["runner"]
         design = {key: cell[key] for key in ("strategy", "tree", "draft_length", "nodes", "tree_width")}
         # Only a user's own paths are part of the design: a change to a built-in shape is ours to answer for.
         design["paths"] = _digest(cell["tree_paths"]) if cell["tree"] == "paths" else None
         hints = {key: cell[key] for key in ("options", "verify", "seed", "batch_size", "backend", "device")}
         hints["drafter"] = _digest(cell["drafter"])
         prompts = sorted(results.conversations["prompt_id"][results.conversations["cell"] == cell["cell"]])
-        measures = _measures(rounds[rounds["cell"] == cell["cell"]], prompts, sampled)
+        measures = _measures(counts[counts["cell"] == cell["cell"]], prompts, sampled)
         described = (name, cell["status"], cell["lossless"], cell["model"], cell["dataset"])
         cells.append(GatedCell(*described, setting, design, hints, measures))
     return cells
 
 
-def _measures(rounds: pd.DataFrame, prompts: list[str], sampled: bool) -> dict[str, Measure]:
-    whole = ~rounds["final"]
-    ratios = {
-        "acceptance_rate": (rounds["accepted"] * whole, rounds["depth"] * whole),
-        "accepted_length": (rounds["emitted"], pd.Series(1, rounds.index)),
-    }
+def _measures(counts: pd.DataFrame, prompts: list[str], sampled: bool) -> dict[str, Measure]:
     measures = {}
-    for name, (above, below) in ratios.items():
+    for name, columns in RATIOS.items():
+        above, below = (counts[column] for column in columns)
         if below.sum():
             value = float(above.sum() / below.sum())
             pulls = (above - value * below) / below.sum()
-            residuals = pulls.groupby(rounds["prompt_id"]).sum().reindex(prompts, fill_value=0)
+            residuals = pulls.groupby(counts["prompt_id"]).sum().reindex(prompts, fill_value=0)
             noise = Measure(value, float(np.sum(pulls**2)), tuple(residuals.round(6)))
             measures[name] = noise if sampled else Measure(value)
     return measures

@@ -9,7 +9,7 @@ from scipy import special
 
 from harness.analysis.reference import GatedCell, Measure
 
-METRICS = ("acceptance_rate", "accepted_length")
+DEFAULTS = {"runner": "engine"}  # of the keys that a setting may lack
 FALSE_ALARMS = 1e-3  # of a sampled run, over all its cells and metrics
 
 
@@ -25,7 +25,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Comparison:
     name: str
     result: str
     changes: dict[str, Change] = field(default_factory=dict)
@@ -55,7 +55,7 @@ def differences(run: Sequence[GatedCell], reference: Sequence[GatedCell]) -> lis
     return list(dict.fromkeys(found))
 
 
-def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float) -> list[Judgement]:
+def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float) -> list[Comparison]:
     """An outcome for each measured cell of the reference, and for each other cell of the run."""
     expected = [cell for cell in reference if cell.status == "ok"]
     matches = _match(run, expected)
@@ -64,7 +64,7 @@ def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance:
     outcomes = [
         _judge(run[matches[index]], old, tolerance, sigmas)
         if index in matches
-        else Judgement(old.name, "missing")
+        else Comparison(old.name, "missing")
         for index, old in enumerate(expected)
     ]
     for index, cell in enumerate(run):
@@ -72,7 +72,7 @@ def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance:
             result = (
                 "not lossless" if cell.lossless == "fault" else {"ok": "new"}.get(cell.status, cell.status)
             )
-            outcomes.append(Judgement(cell.name, result))
+            outcomes.append(Comparison(cell.name, result))
     return outcomes
 
 
@@ -91,9 +91,9 @@ def _match(run: Sequence[GatedCell], expected: Sequence[GatedCell]) -> dict[int,
     return matches
 
 
-def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> Judgement:
+def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> Comparison:
     if new.status != "ok":
-        return Judgement(new.name, "failed" if new.status == "failed" else "missing (skipped)")
+        return Comparison(new.name, "failed" if new.status == "failed" else "missing (skipped)")
     changes = {}
     for metric, before in old.measures.items():
         now = new.measures.get(metric, Measure(math.nan))
@@ -101,8 +101,8 @@ def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> J
         changes[metric] = Change(before.value, now.value, floor)
     lossless = ("exact", "tie")
     if new.lossless == "fault" or (old.lossless in lossless and new.lossless not in lossless):
-        return Judgement(new.name, "not lossless", changes)
-    return Judgement(
+        return Comparison(new.name, "not lossless", changes)
+    return Comparison(
         new.name, "regression" if any(c.regressed for c in changes.values()) else "pass", changes
     )
 
@@ -121,9 +121,12 @@ def _noise(now: Measure, before: Measure) -> float:
 
 
 def _unequal(first: dict, second: dict) -> list[str]:
-    return [key for key in first if first[key] != second.get(key)]
+    return [key for key in first | second if first.get(key) != second.get(key)]
 
 
 def _shown(cell: GatedCell, key: str) -> str:
-    value, name = str(cell.setting.get(key)), {"target": cell.target, "dataset": cell.dataset}.get(key)
+    value, name = (
+        str(cell.setting.get(key, DEFAULTS.get(key))),
+        {"target": cell.target, "dataset": cell.dataset}.get(key),
+    )
     return value if name in (None, value) else f"{name} ({value.removeprefix('sha256:')[:10]})"

@@ -8,16 +8,17 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from harness import Folder
 from harness.analysis import labels, metrics, ranking, store
 from harness.analysis.frames import Frames
 from harness.analysis.plan import read_plan
 from harness.analysis.terminal import summary_text
 from harness.errors import UserError
 
+Folder = str | os.PathLike[str]
 LEADING = (
     *("cell", "strategy", "tree", "draft_length", "dataset", "batch_size", "verify", "kernels", "status"),
     *("reason", "acceptance_rate", "accepted_length", "tokens_per_s"),
@@ -48,7 +49,8 @@ def load(*folders: Folder | Iterable[Folder]) -> Results:
     manifests = {run: store.read_manifest(folder) for run, folder in runs.items()}
     cells = _describe_cells(runs, manifests)
     raw = {name: _read_rows(cells, name) for name in store.SCHEMAS}
-    requests, rounds = metrics.annotate_requests(raw["requests"]), metrics.annotate_rounds(raw["rounds"])
+    rounds = metrics.annotate_rounds(raw["rounds"])
+    requests = metrics.annotate_requests(raw["requests"], rounds)
 
     facts = pd.DataFrame(cells, columns=[*(f.name for f in _FACTS), "run", "setting", "variant", "label"])
     facts = facts.astype(dict.fromkeys(_NULLABLE_NUMBERS, float))
@@ -78,9 +80,11 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
     for run, folder in runs.items():
         prefix = f"{run}/" if len(runs) > 1 else ""
         machine = machines.setdefault(json.dumps(manifests[run].get("hardware"), sort_keys=True), run)
-        for name in store.cell_names(folder):
-            facts = store.read_facts(folder, name)
+        stored = {name: store.read_facts(folder, name) for name in store.cell_names(folder)}
+        for name, facts in stored.items():
             baseline = facts.baseline or (name if facts.strategy == "baseline" else "")
+            if stored.get(baseline, facts).runner != facts.runner:  # A speed-up never crosses runners.
+                baseline = ""
             origin = {"run": run, "machine": machine, "folder": folder, "stored_as": name}
             flattened = {
                 "cell": prefix + name,
@@ -103,13 +107,16 @@ def _read_rows(cells: list[dict[str, Any]], name: str) -> pd.DataFrame:
     """One stored table of every cell, end to end."""
     parts = [store.read_table(cell["folder"], cell["stored_as"], name) for cell in cells]
     table = pa.concat_tables([store.SCHEMAS[name].empty_table(), *parts], promote_options="default")
+    owners = np.repeat(np.arange(len(cells)), list(map(len, parts)))
     for column in ("strategy", "cell"):
-        values = [cell[column] for cell, part in zip(cells, parts, strict=True) for _ in range(len(part))]
-        table = table.add_column(0, column, pa.array(values, pa.string()))
-    frame = table.to_pandas(use_threads=False)
-    for field in table.schema:
-        if pa.types.is_list(field.type):  # as lists, which compare with ==, and not as arrays
-            frame[field.name] = pd.Series(table[field.name].to_pylist(), dtype=object)
+        table = table.add_column(
+            0, column, pa.array([cell[column] for cell in cells], pa.string()).take(owners)
+        )
+    # As lists, which compare with ==, and not as arrays.
+    lists = [field.name for field in table.schema if pa.types.is_list(field.type)]
+    frame = table.drop_columns(lists).to_pandas(use_threads=False)
+    frame = frame.assign(**{name: pd.Series(table[name].to_pylist(), dtype=object) for name in lists})
+    frame = frame[table.column_names]
     return frame.astype(
         {token: "Int64" for token in ("rejected", "token", "baseline_token") if token in frame}
     )

@@ -28,8 +28,8 @@ def samples(results: Frames) -> list[SampleOutputs]:
     """The first turn of a few prompts of each dataset, as each speculative cell answered it."""
     cells = results.summary.assign(name=full_labels(results.summary)).set_index("cell")
     kept = results.requests.query("turn == 0 and repeat == 0 and strategy != 'baseline'")
-    kept = kept[kept["output_pieces"].notna()]
     rounds = results.rounds.query("turn == 0 and repeat == 0").sort_values("round")
+    kept = kept[kept["output_pieces"].notna() & kept["cell"].isin(rounds["cell"].unique())]
     found = []
     # An id names a prompt only within its dataset.
     for _, dataset in kept.groupby([str(cells["dataset_hash"][cell]) for cell in kept["cell"]], sort=False):
@@ -46,7 +46,8 @@ def samples(results: Frames) -> list[SampleOutputs]:
 
 def spans(pieces: list[str], rounds: pd.DataFrame) -> list[Span]:
     """One output in reading order. A rejected token stands before the bonus token that took its place."""
-    found, start = [Span("prefill", "".join(pieces[:1]))], 1
+    start = len(pieces) - rounds["emitted"].sum()
+    found = [Span("prefill", "".join(pieces[:start]))]
     for row in rounds.itertuples():
         middle, end = start + row.accepted, start + row.emitted
         found.append(Span("accepted", "".join(pieces[start:middle])))

@@ -13,9 +13,9 @@ _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction",
 
 def answers(cell: str, requests: pd.DataFrame, rounds: pd.DataFrame, timestamp: float) -> str:
     """One cell's JSONL: a line for each conversation, and in it a choice for each repeat."""
-    emitted: dict[tuple[str, int, int], list[int]] = {}
-    for row in rounds.sort_values("round")[["prompt_id", "repeat", "turn", "emitted"]].itertuples():
-        emitted.setdefault((row.prompt_id, row.repeat, row.turn), []).append(row.emitted)
+    emitted = (
+        rounds.sort_values("round").groupby(["prompt_id", "repeat", "turn"])["emitted"].agg(list).to_dict()
+    )
     conversations: dict[str, dict[int, list]] = {prompt_id: {} for prompt_id in requests["prompt_id"]}
     for turn in requests.fillna({"output_text": ""}).sort_values(["repeat", "turn"]).itertuples():
         conversations[turn.prompt_id].setdefault(turn.repeat, []).append(turn)

@@ -95,7 +95,7 @@ class Timing(RequestKey):
     prefill_s: float | None = None
     decode_s: float | None = None  # the wall time of its rounds
     share_s: float | None = None  # the same, with each round's time divided among its live requests
-    shared_variance: float = 0.0  # see intervals.shared_variance
+    shared_variance: float = 0.0  # Format 1 has this in place of slices.
     # Its decoding in a few slices of successive rounds. A runner that sees no rounds gives one slice.
     slice_began: Sequence[float] | None = None  # by the wall clock
     slice_s: Sequence[float] | None = None  # their sum is share_s

@@ -9,6 +9,7 @@ from rich.text import Text
 from harness.analysis import plan_text
 from harness.analysis.findings import findings, notes, warnings
 from harness.analysis.frames import Frames
+from harness.analysis.labels import without
 from harness.analysis.plan import Plan
 from harness.analysis.tables import Table, bounds, number, one_line, verdict
 
@@ -21,21 +22,23 @@ def print_summary(results: Frames, console: Console | None = None) -> None:
     console = console or Console()
     if results.summary.empty:
         console.print("No cells.")
-    found = {finding.setting: finding for finding in findings(results)}
-    for setting, group in results.summary.groupby("setting", sort=False):
+    found = findings(results)
+    # Runners share a table, since their tokens/s can be compared. Each has its own baseline and winner.
+    shared = [without(setting, "runner") for setting in results.summary["setting"]]
+    for setting, group in results.summary.groupby(pd.Series(shared, results.summary.index), sort=False):
         console.print()
         if setting:
             console.print(Text(one_line(setting), "bold underline"))
-        console.print(_table(group))
-        if finding := found.get(setting):
-            console.print()
-            console.print(Text.assemble((one_line(finding.headline), "bold"), " ", one_line(finding.detail)))
-    if found:
+        console.print(_table(group), "")
+        for finding in (each for each in found if each.setting in set(group["setting"])):
+            lead = f"{finding.setting.partition(',')[0]}: " if finding.setting != setting else ""
+            console.print(
+                Text.assemble(
+                    one_line(lead), (one_line(finding.headline), "bold"), " ", one_line(finding.detail)
+                )
+            )
+    if results.summary["standing"].any():
         console.print(Text("* fastest, ~ cannot be told from it; K draft length, N nodes.", "dim"))
-    if results.summary["interleaved"].any():
-        console.print(
-            Text("Speed-up is over the baseline timed alongside the cell, not over its row.", "dim")
-        )
     for word, style, lines in (("Warning", "yellow", warnings(results)), ("Note", "dim", notes(results))):
         for line in lines:
             console.print(Text.assemble((f"{word}: ", style), one_line(line)))

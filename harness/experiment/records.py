@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import yaml
 
-from harness.analysis.intervals import shared_variance
 from harness.analysis.store import CellFacts, CellRecord, PairRow, RequestRow, RoundRow
 from harness.config import Cell
 from harness.engine import Completion
@@ -160,7 +159,6 @@ def _timing(completion: Completion) -> dict[str, Any]:
         "prefill_s": completion.prefill_s,
         "decode_s": completion.decode_s,
         "share_s": completion.share_s,
-        "shared_variance": shared_variance([r.seconds for r in rounds], [r.live for r in rounds]),
         "slice_began": [part[0].began for part in slices],
         "slice_s": [sum(record.seconds / record.live for record in part) for part in slices],
         "slice_rounds": [len(part) for part in slices],

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from harness.analysis.store import (
     PairRow,
     RequestRow,
     RoundRow,
+    Timing,
     update_manifest,
     write_cell,
 )
@@ -76,8 +78,34 @@ def plain(prompt_id, tokens, **options):
     return turn(prompt_id, [(0, 0, 1)] * tokens, **options)
 
 
+def untimed(turns):
+    """As a runner that takes no times stores them."""
+    return [
+        (
+            replace(request, prefill_s=None, decode_s=None, share_s=None),
+            [replace(r, seconds=None) for r in rounds],
+        )
+        for request, rounds in turns
+    ]
+
+
+def counted(turns):
+    """As a runner that sees no rounds, but counts them, stores them."""
+    sums = [
+        {name: sum(getattr(r, name) for r in rounds) for name in ("drafted", "accepted")}
+        for _, rounds in turns
+    ]
+    return [(replace(t[0], rounds=len(t[1]), **own), []) for t, own in zip(turns, sums, strict=True)]
+
+
+def sliced(turn, began, seconds):
+    """A turn with a slice for each of `seconds`."""
+    total, slices = sum(seconds), {"slice_began": list(began), "slice_s": list(seconds)}
+    return replace(turn[0], share_s=total, slice_rounds=[1] * len(seconds), **slices), turn[1]
+
+
 def pair(request):
-    kept = ("prompt_id", "turn", "repeat", "category", "prefill_s", "decode_s", "share_s", "shared_variance")
+    kept = ["category", *(field.name for field in fields(Timing))]
     return PairRow(**{name: getattr(request, name) for name in kept}, tokens=len(request.output_ids) - 1)
 
 

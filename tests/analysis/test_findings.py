@@ -3,7 +3,7 @@ import pytest
 from harness.analysis import load
 from harness.analysis.findings import findings, notes, warnings
 from harness.analysis.store import DivergenceRow
-from tests.analysis.synthetic import plain, store, turn
+from tests.analysis.synthetic import plain, sliced, store, turn
 
 WOBBLE = [0.95, 1.05, 1.0, 0.9, 1.1, 1.02, 0.98, 1.0]
 BASELINE = [plain(str(index), 6) for index in range(8)]
@@ -95,6 +95,22 @@ def test_a_batch_in_lockstep_claims_no_win_within_its_shared_noise(run, own, bas
     assert results.compare("ngram", "draft").low < 1
 
 
+@pytest.mark.parametrize(("rounds", "known"), [(4, False), (12, True)])
+def test_one_batch_has_an_interval_from_its_rounds_or_is_told_what_to_raise(tmp_path, rounds, known):
+    def batch(seconds):
+        return [sliced(plain(str(i), rounds, live=8), range(rounds), seconds) for i in range(8)]
+
+    paired = batch([1.0] * rounds)
+    results = load(store(tmp_path, "ngram", batch([0.7] * (rounds // 2) + [1.2] * (rounds // 2)), paired))
+    (row,) = results.summary.itertuples()
+    assert row.speedup == pytest.approx(1 / 0.95)
+    assert (row.speedup_low < 1 < row.speedup_high) == known
+    assert (
+        any("No interval for the speed-up" in line and "max_new" in line for line in warnings(results))
+        != known
+    )
+
+
 def test_each_setting_has_its_own_winner(run):
     cell(run, "ngram", 2)
     store(run, "baseline-b4", BASELINE, batch_size=4, baseline="baseline-b4")
@@ -132,7 +148,7 @@ def test_a_looping_model_is_warned_of(tmp_path):
 def test_skips_and_fallbacks_are_noted_once(run):
     for name in ("medusa", "eagle3"):
         store(run, name, status="skipped", reason="No heads.")
-    assert notes(load(cell(run, "ngram", 2, notes=["Ran eagerly."]))) == [
+    assert notes(load(cell(run, "ngram", 2, notes=["Ran eagerly."] * 2))) == [
         "Skipped medusa chain K=4 and eagle3 chain K=4: No heads.",
         "Ran eagerly. (ngram chain K=4)",
     ]

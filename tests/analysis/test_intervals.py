@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from harness.analysis.intervals import ratio_interval, share_interval, shared_variance
+from harness.analysis.intervals import ratio_interval, share_interval, timing_reach
 
 
 def conversations(rng, count, slowdown=1.0):
@@ -51,20 +51,44 @@ def test_pairing_cancels_drift_and_shows_a_slowdown_of_ten_percent():
     assert slowed.high < 1
 
 
-@pytest.mark.parametrize(("batch", "waves"), [(4, 1), (8, 2), (16, 3)])
-def test_intervals_cover_the_truth_where_a_batch_shares_its_timing_noise(batch, waves):
-    rng, covered = np.random.default_rng(batch), 0
-    for _ in range(200):
-        sides = rng.lognormal(0, 0.2, (2, waves, 32))
-        unseen = sum(batch * shared_variance(w, [batch] * 32) / s.sum() ** 2 for s in sides for w in s)
-        interval = ratio_interval(*sides.sum(axis=2).repeat(batch, axis=1) / batch, unseen)
-        covered += interval.low <= 1 <= interval.high
-    assert 180 <= covered < 200
+def in_turns(rng, batch, waves, rounds=31):
+    """Two sides that are equal on average, as slices by conversation.
+
+    A neighbour comes and goes about ten times. It doubles the time of both, and then favours one side by a
+    fifth, as a memory-bound step and a compute-bound round would. Some rounds stall.
+    """
+    steps = waves * rounds
+    busy = (rng.integers(2) + np.cumsum(rng.random(steps) < 20 / steps)) % 2
+    load = np.array([1 + busy, np.where(busy, 2.2, 0.8)])
+    seconds = load * rng.lognormal(0, 0.1, (2, steps)) * np.where(rng.random((2, steps)) < 0.01, 4, 1)
+    slices = [np.column_stack([np.arange(steps), side / batch, np.ones(steps)]) for side in seconds]
+    return [[wave for wave in np.split(side, waves) for _ in range(batch)] for side in slices]
 
 
-def test_only_rounds_of_one_batch_size_show_noise_and_a_request_alone_shares_none():
-    assert shared_variance([1, 3, 9], [2, 2, 4]) == pytest.approx(2 * (1 / 4 + 1 / 4 + 3 / 16))
-    assert shared_variance([1, 3, 9], [1, 1, 1]) == shared_variance([], []) == 0
+def timing_coverage(batch, waves, trials):
+    """How often the interval holds 1, without and with resampling over time; and its median half-width."""
+    rng, found = np.random.default_rng(batch), []
+    for _ in range(trials):
+        first, second = in_turns(rng, batch, waves)
+        sums = [[slices[:, 1].sum() for slices in side] for side in (first, second)]
+        found.append([ratio_interval(*sums, unseen) for unseen in (0, timing_reach([first], [second]))])
+    _, low, high = np.transpose(found)
+    return *((low <= 1) & (high >= 1)).mean(axis=1), np.median(high[1] - low[1]) / 2
+
+
+@pytest.mark.parametrize(("batch", "waves"), [(1, 48), (4, 1), (8, 2), (16, 3)])
+def test_intervals_cover_the_truth_where_conversations_share_their_timing_noise(batch, waves):
+    without, covered, _ = timing_coverage(batch, waves, trials=200)
+    assert without < 0.9 <= covered < 1
+
+
+def test_noise_that_both_sides_meet_and_a_pause_in_the_run_add_nothing():
+    first, second = in_turns(np.random.default_rng(0), 4, 2)
+    assert timing_reach([first], [[slices * [1, 3, 1] for slices in first]]) == pytest.approx(0, abs=1e-9)
+    resumed = [
+        [[*side[:4], *(slices + np.array([1e5, 0, 0]) for slices in side[4:])]] for side in (first, second)
+    ]
+    assert timing_reach(*resumed) == timing_reach([first], [second]) > 0
 
 
 def test_intervals_are_reproducible():
@@ -86,3 +110,5 @@ def test_a_share_of_nothing_or_everything_keeps_a_width():
 if __name__ == "__main__":  # the table in docs/metrics.md
     for count in (2, 3, 6, 12, 48):
         print(count, coverage(count, trials=2000).round(3))
+    for shape in ((1, 6), (1, 48), (4, 1), (4, 2), (4, 12)):
+        print(shape, np.round(timing_coverage(*shape, trials=2000), 3))

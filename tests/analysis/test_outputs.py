@@ -133,6 +133,7 @@ def test_samples_mark_each_token():
     rounds = pd.DataFrame({"accepted": [2, 0, 1], "emitted": [3, 1, 1], "rejected_text": ["x", None, "y"]})
     marked = " ".join(f"{kind}:{text}" for kind, text in spans(list("abcdef"), rounds))
     assert marked == "prefill:a accepted:bc rejected:x bonus:d bonus:e accepted:f"
+    assert spans(list("12abcdef"), rounds)[:2] == [("prefill", "12a"), ("accepted", "bc")]
 
 
 def test_spec_bench_answers(tmp_path):

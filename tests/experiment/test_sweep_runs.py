@@ -151,6 +151,7 @@ def test_a_launcher_gives_the_same_cells_each_with_a_baseline_from_its_own_job(r
 def test_a_batch_has_an_interval_with_a_width_and_a_shallow_tree_says_so(run):
     results = run("strategy=draft tree=sparse tree.nodes=2 draft_length=4 batch_size=2")
     cell = results.summary.iloc[1]
-    assert (results.requests["shared_variance"] > 0).all() and (results.pairs["shared_variance"] > 0).all()
+    for timings in (results.requests, results.pairs):
+        assert list(timings["slice_s"].map(sum)) == pytest.approx(list(timings["share_s"]))
     assert cell["speedup_low"] < cell["speedup"] < cell["speedup_high"]
     assert "The tree ends at depth 2" in cell["notes"]

@@ -12,6 +12,7 @@ from harness.analysis.acceptance import place_nodes
 from harness.analysis.frames import Frames
 from harness.analysis.labels import full_labels
 from harness.analysis.plots import style
+from harness.analysis.ranking import ordered
 from harness.errors import UserError
 
 MOST_CATEGORIES = 16
@@ -82,7 +83,7 @@ def acceptance_by_context(
 def tree(results: Frames, ax: Axes | None = None, *, cell: str | None = None) -> Axes:
     """A cell's tree, with the share of rounds that accepted each node. By default the fastest cell's."""
     cells = results.summary[results.summary["cell"].isin(results.nodes["cell"])]
-    chosen = cells.sort_values("speedup", ascending=False) if cell is None else cells[cells["cell"] == cell]
+    chosen = ordered(cells) if cell is None else cells[cells["cell"] == cell]
     if chosen.empty:
         raise UserError(
             f"There is no such tree to draw. Cells that have one: {', '.join(cells['cell']) or 'none'}."

@@ -68,12 +68,7 @@ def series(results: Frames, x: str, y: str) -> pd.DataFrame:
     # Along a swept setting a line follows one tree; along the tree's size it follows one kind of tree.
     unsized = {} if x in labels.SETTING else {"draft_length": None, "nodes": None}
     names = [row["label"] if not unsized else labels.label(row | unsized) for row in rows]
-    rest = [
-        ", ".join(part for part in row["setting"].split(", ") if not part.startswith(f"{x}=")) for row in rows
-    ]
-    if len(set(rest)) > 1:
-        names = [f"{name} [{setting}]" for name, setting in zip(names, rest, strict=True)]
-    return cells.assign(series=names)
+    return cells.assign(series=labels.qualified(names, [labels.without(row["setting"], x) for row in rows]))
 
 
 def time_split(results: Frames, ax: Axes | None = None) -> Axes:
