@@ -53,9 +53,6 @@ class DryRun:
         return q.new_zeros(*q.shape[:3], v.shape[3])
 
 
-Survey = DryRun
-
-
 def attention(
     module: nn.Module,
     query: Tensor,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,27 +10,14 @@ from torch import Tensor
 
 from harness.analysis.store import DivergenceRow
 from harness.engine import Completion, Model, Sampling
-from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES
+from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES, Reference
 from harness.experiment.distribution import disagreement, favourites, rounding, score_draws, uniformity
 
-
-class Scorer(Protocol):
-    """What the judges need of a target. A `Model` is one, and so is a `Reference`."""
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def eos_ids(self) -> frozenset[int]: ...
-
-    @property
-    def context_limit(self) -> int: ...
-
-    def logits(self, ids: Sequence[int], start: int, jitter: int = 0, /) -> Iterator[Tensor]: ...
+Scorer = Model | Reference
 
 
 @dataclass(frozen=True)
-class Judgement:
+class LosslessVerdict:
     lossless: Literal["exact", "tie", "lossy", "fault"]
     reason: str = ""
     tokens: int | None = None  # compared with the baseline's, or in the tested sample
@@ -40,7 +27,7 @@ class Judgement:
 
 def judge_greedy(
     target: Scorer, repeats: Sequence[Sequence[Completion]], baselines: Sequence[Sequence[Completion]]
-) -> Judgement:
+) -> LosslessVerdict:
     """Compare each repeat's whole outputs with the baseline's, up to a conversation's first divergence."""
     divergences, compared = [], 0
     for repeat, (ours, theirs) in enumerate(zip(repeats, baselines, strict=True)):
@@ -56,23 +43,16 @@ def judge_greedy(
             if tokens == expected:
                 continue
             diverged.add(prompt_id)
-            token, baseline_token = (
-                ids[position] if position < len(ids) else None for ids in (tokens, expected)
-            )
+            token, baseline_token = [*tokens, None][position], [*expected, None][position]
             gap, tie = None, False
             if token is not None and baseline_token is not None:
                 prefix = [*plain[prompt_id, turn].request.prompt_ids, *expected[:position]]
                 gap, tie = _logit_gap(target, prefix, baseline_token, token)
-            place: dict[str, Any] = {
-                "prompt_id": prompt_id,
-                "turn": turn,
-                "repeat": repeat,
-                "position": position,
-            }
+            key: Any = {"prompt_id": prompt_id, "turn": turn, "repeat": repeat, "position": position}
             divergences.append(
-                DivergenceRow(**place, baseline_token=baseline_token, token=token, logit_gap=gap, tie=tie)
+                DivergenceRow(**key, baseline_token=baseline_token, token=token, logit_gap=gap, tie=tie)
             )
-    verdict = Judgement("tie" if divergences else "exact", tokens=compared, divergences=divergences)
+    verdict = LosslessVerdict("tie" if divergences else "exact", tokens=compared, divergences=divergences)
     if faults := [row for row in divergences if not row.tie]:
         first = faults[0]
         how = "one output ends" if first.logit_gap is None else f"the logit gap is {first.logit_gap:.3g}"
@@ -86,7 +66,7 @@ def judge_greedy(
 
 def judge_sampled(
     target: Scorer, sampling: Sampling, completions: Sequence[Completion], alpha: float
-) -> Judgement:
+) -> LosslessVerdict:
     """Test one repeat's tokens against the plain target, with a false alarm rate of `alpha`."""
     verdict = _test_draws(target, sampling, completions, alpha, measure_noise=False)
     if verdict.lossless == "fault":
@@ -94,9 +74,9 @@ def judge_sampled(
     return verdict if verdict.lossless == "fault" else _check_endings(target, completions, verdict)
 
 
-def judge_lossy(target: Scorer, completions: Sequence[Completion]) -> Judgement:
+def judge_lossy(target: Scorer, completions: Sequence[Completion]) -> LosslessVerdict:
     """The user chose another distribution, so only the outputs' ends can be wrong."""
-    return _check_endings(target, completions, Judgement("lossy"))
+    return _check_endings(target, completions, LosslessVerdict("lossy"))
 
 
 def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]) -> str | None:
@@ -143,12 +123,12 @@ def _noise(target: Scorer, ids: Sequence[int], start: int) -> Tensor:
 
 def _test_draws(
     target: Scorer, sampling: Sampling, completions: Sequence[Completion], alpha: float, measure_noise: bool
-) -> Judgement:
+) -> LosslessVerdict:
     generator = np.random.default_rng(sampling.seed)
     values: list[float] = []
     ties, outside = 0, []
     for completion in completions:
-        request, output = completion.request, _output(completion)
+        request, output = completion.request, completion.output_ids
         ids, start = [*request.prompt_ids, *output], len(request.prompt_ids)
         noise = _noise(target, ids, start) if measure_noise and output else None
         done = 0
@@ -162,7 +142,7 @@ def _test_draws(
             outside += [(request, done + row) for row in draws.outside]
             done += len(logits)
     p = uniformity(values)
-    verdict = Judgement("tie" if ties else "exact", tokens=len(values), p=p)
+    verdict = LosslessVerdict("tie" if ties else "exact", tokens=len(values), p=p)
     if outside:
         request, position = outside[0]
         reason = (
@@ -186,10 +166,12 @@ def _logit_gap(target: Scorer, prefix: list[int], expected: int, token: int) -> 
     return float(pair.max() - pair.min()), bool(tie)
 
 
-def _check_endings(target: Scorer, completions: Sequence[Completion], verdict: Judgement) -> Judgement:
+def _check_endings(
+    target: Scorer, completions: Sequence[Completion], verdict: LosslessVerdict
+) -> LosslessVerdict:
     """An output ends at its first EOS or at its limit. A test of its tokens cannot see where it ends."""
     for completion in completions:
-        request, output = completion.request, _output(completion)
+        request, output = completion.request, completion.output_ids
         limit = min(request.max_new_tokens, target.context_limit - len(request.prompt_ids))
         stops = [] if request.ignore_eos else [i + 1 for i, t in enumerate(output) if t in target.eos_ids]
         if len(output) != (end := min([limit, *stops])):

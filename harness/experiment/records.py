@@ -12,7 +12,7 @@ from harness.config import Cell
 from harness.engine import Completion
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
-from harness.experiment.lossless import Judgement
+from harness.experiment.lossless import LosslessVerdict
 
 SAMPLES = 3  # conversations whose text is kept token by token, for the report
 SLICES = 32  # the most into which a request's decoding is cut, for resampling over time
@@ -36,7 +36,7 @@ def all_notes(parts: Parts, own: Sequence[str]) -> list[str]:
 
 
 def measured(
-    parts: Parts, result: Measurement, verdict: Judgement, baselines: Sequence[Sequence[Completion]]
+    parts: Parts, result: Measurement, verdict: LosslessVerdict, baselines: Sequence[Sequence[Completion]]
 ) -> CellRecord:
     """`baselines` are the completions of a baseline that took turns with it, or empty."""
     job, target, prompts = parts.job, parts.target, parts.prompts

@@ -13,7 +13,7 @@ from harness.experiment.folder import PROGRESS
 from harness.experiment.group import Group, Member, group_key, in_order
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Loader
-from harness.experiment.lossless import Judgement, judge_greedy, judge_lossy, judge_sampled
+from harness.experiment.lossless import LosslessVerdict, judge_greedy, judge_lossy, judge_sampled
 from harness.experiment.memory import OUT_OF_MEMORY, is_out_of_memory
 from harness.experiment.progress import Progress
 from harness.experiment.records import Measurement
@@ -157,7 +157,7 @@ class Worker:
         return records.unmeasured(job, "failed", f"{lead}{type(error).__name__}: {error}")
 
 
-def _judge(member: Member, result: Measurement, baseline: Measurement) -> Judgement:
+def _judge(member: Member, result: Measurement, baseline: Measurement) -> LosslessVerdict:
     target, sampling, first = member.parts.target, member.parts.sampling, result.completions[0]
     if result.facts["verify"] == "typical":
         judgement = judge_lossy(target, first)

@@ -6,11 +6,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from harness.engine.checkpoint import local_path
 from harness.engine.shapes.fixed import FixedShape
 from harness.engine.shapes.reranked import RerankedShape
 from harness.engine.tree import Path, Shape
 from harness.errors import IncompatibleError, UserError
+from harness.sources import local_path
 
 DEFAULT_DEPTH = 4
 DEFAULT_WIDTH = 4
