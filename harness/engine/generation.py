@@ -35,7 +35,7 @@ def token_ids(value: int | list[int] | None) -> list[int]:
     return list(ids)
 
 
-def generation_notes(module: Any, path: str, tokenizer: Any = None) -> list[str]:
+def generation_notes(module: Any, path: str, tokenizer: Any) -> list[str]:
     """Names whatever came with the model, could change its output, and is used by no cell."""
     settings = {
         key: f"{key}={reprlib.repr(value)}"

@@ -47,7 +47,7 @@ class PlainModel(Reference):
             for parameter in module.parameters():  # Buffers stay: RoPE's frequencies need their float32.
                 parameter.data = parameter.data.to(device, dtype)
             module.to(device)
-        stops, notes = stop_tokens(module, tokenizer), generation_notes(module, path)
+        stops, notes = stop_tokens(module, tokenizer), generation_notes(module, path, tokenizer)
         module.generation_config = GenerationConfig()  # Its penalties apply on no runner.
         limit = declared_limit(module.config.get_text_config())
         return cls(module.eval(), dtype, stops, limit, tokenizer, path, device, notes)

@@ -103,7 +103,7 @@ def test_a_key_of_transformers_passes_unnamed_only_if_it_leaves_the_tokens_alone
     for key in GenerationConfig().to_dict():
         module.generation_config = GenerationConfig()
         setattr(module.generation_config, key, 3)
-        if not generation_notes(module, ""):
+        if not generation_notes(module, "", None):
             silent.add(key)
     kinds = ("output_", "return_", "_from", "transformers_", "low_memory", "prefill_chunk")
     speed = {"use_cache", "max_cache_len", "compile_config", "disable_compile"}
