@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engine.round import Judge, Judgement, Round
+from harness.engine.round import Judge, Round, Ruling
 from harness.engine.tree import Draft
 
 SHORTEST_BUCKET = 256
@@ -104,7 +104,7 @@ class GraphedRound:
 def _graphed_judge(round_: Round, capture: Capture) -> Judge:
     graphed = Graphed(lambda bound, slots, *draft: round_.judge(slots, Draft(*draft), bound), capture)
 
-    def judge(slots: Tensor, draft: Draft, bound: int) -> Judgement:
+    def judge(slots: Tensor, draft: Draft, bound: int) -> Ruling:
         return graphed(bound, slots, draft.tokens, draft.parents, *([] if draft.q is None else [draft.q]))
 
     return judge

@@ -20,13 +20,13 @@ from spec_kernels import Layout, Verdict
 PREFILL_CHUNK = {"cpu": 512, "cuda": 2048}
 
 
-class Judgement(NamedTuple):
+class Ruling(NamedTuple):
     verdict: Verdict
     features: Tensor  # [B, N, taps * hidden size]
     finite: Tensor  # [B]
 
 
-Judge = Callable[[Tensor, Draft, int], Judgement]
+Judge = Callable[[Tensor, Draft, int], Ruling]
 
 
 class Outcome(NamedTuple):
@@ -39,9 +39,9 @@ class Outcome(NamedTuple):
     parents: list[int]
 
     @staticmethod
-    def pack(draft: Draft, judgement: Judgement) -> Tensor:
+    def pack(draft: Draft, ruling: Ruling) -> Tensor:
         """A row for each request, so that the host reads one tensor."""
-        (path, accepted, bonus), _, finite = judgement
+        (path, accepted, bonus), _, finite = ruling
         return torch.cat([torch.stack([finite, accepted, bonus], 1), path, draft.tokens, draft.parents], 1)
 
     @classmethod
@@ -83,9 +83,9 @@ class Round:
         """
         lengths = self.lengths[slots]
         draft = self.propose(slots, lengths, bound, full_size=captured is not None)
-        judgement = (captured or self.judge)(slots, draft, bound)
-        self.commit(slots, lengths, draft, judgement, bound)
-        return Outcome.pack(draft, judgement)
+        ruling = (captured or self.judge)(slots, draft, bound)
+        self.commit(slots, lengths, draft, ruling, bound)
+        return Outcome.pack(draft, ruling)
 
     def propose(self, slots: Tensor, lengths: Tensor, bound: int, full_size: bool) -> Draft:
         """The drafter's tree: at full size for a CUDA graph, and otherwise without its absent nodes."""
@@ -100,7 +100,7 @@ class Round:
                 return draft.padded(self.shape.nodes + 1)
             return draft if self.drafter.capturable else draft.trimmed()
 
-    def judge(self, slots: Tensor, draft: Draft, bound: int) -> Judgement:
+    def judge(self, slots: Tensor, draft: Draft, bound: int) -> Ruling:
         """The target scores every node, the verifier picks a path, and the cache keeps it."""
         lengths = self.lengths[slots]
         with self.clock("target"):
@@ -116,17 +116,17 @@ class Round:
         if (self.shape.nodes if self.target.backend.uses_triton else draft.tokens.shape[1] - 1) >= 2:
             with self.clock("cache"):
                 self.cache.keep(self.target.backend, slots, lengths, verdict.path, verdict.accepted)
-        return Judgement(verdict, features, finite)
+        return Ruling(verdict, features, finite)
 
-    def commit(self, slots: Tensor, lengths: Tensor, draft: Draft, judgement: Judgement, bound: int) -> None:
+    def commit(self, slots: Tensor, lengths: Tensor, draft: Draft, ruling: Ruling, bound: int) -> None:
         """The drafter is told the accepted path, and the bonus token becomes the next root."""
-        path, accepted, bonus = judgement.verdict
+        path, accepted, bonus = ruling.verdict
         if self.shape.nodes or self.drafter.taps:
             with self.clock("draft"):
                 tokens = draft.tokens.gather(1, path)
                 following = tokens.roll(-1, 1).scatter_(1, accepted[:, None], bonus[:, None])
                 entries = path if draft.entries is None else draft.entries.gather(1, path)
-                features = judgement.features.take_along_dim(path[..., None], 1)
+                features = ruling.features.take_along_dim(path[..., None], 1)
                 self.drafter.observe(
                     Commit(slots, lengths, accepted + 1, tokens, following, features, entries, bound)
                 )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spec_kernels.launch import at, cdiv, jit, padded, run, tl, view
 from spec_kernels.noise import EMIT, kernel_gumbel
-from spec_kernels.verdict import Verdict
+from spec_kernels.verdict import Emission, Verdict
 
 
 def chunking(vocabulary: int) -> tuple[int, int]:
@@ -132,19 +132,13 @@ def _descend_kernel(
 
 
 def descend(
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    depth: int,
-    temperature: float | None = None,
-    keys: Tensor | None = None,
-    positions: Tensor | None = None,
+    logits: Tensor, tokens: Tensor, parents: Tensor, depth: int, draw: Emission | None = None
 ) -> Verdict:
-    """Walk down from the root while a node's likeliest token, or with `keys` its draw, is a child."""
+    """Walk down from the root while a node's likeliest token, or else its draw, is a child."""
     batch, count, size = logits.shape
     width, across = chunking(size)
     chunks, verdict, parents = empty(logits, count), Verdict.empty(tokens, depth), parents.contiguous()
-    args = (view(logits.flatten(0, 1)), chunks, parents, temperature, keys, positions, count, depth)
+    args = (view(logits.flatten(0, 1)), chunks, parents, *(draw or [None] * 3), count, depth)
     run(_argmax_kernel, tokens.device, (batch * count, across), *args, size, width)
     args = (chunks, tokens.contiguous(), parents, tuple(verdict), count, depth)
     run(_descend_kernel, tokens.device, (batch,), *args, node_lanes(count), across, padded(across))

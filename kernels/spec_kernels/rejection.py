@@ -9,19 +9,11 @@ from torch import Tensor
 
 from spec_kernels import host
 from spec_kernels.noise import Purpose, gumbel, uniform
-from spec_kernels.verdict import Verdict
+from spec_kernels.verdict import Emission, Verdict
 
 
-def twin(
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    depth: int,
-    temperature: float,
-    keys: Tensor,
-    positions: Tensor,
-    q: Tensor,
-) -> Verdict:
+def twin(logits: Tensor, tokens: Tensor, parents: Tensor, depth: int, draw: Emission, q: Tensor) -> Verdict:
+    temperature, keys, positions = draw
     rows = torch.arange(len(tokens), device=tokens.device)
     levels = torch.arange(depth + 1, device=tokens.device)
     node, accepted, sibling = (torch.zeros_like(rows) for _ in range(3))
@@ -39,8 +31,8 @@ def twin(
         token = tokens[:, child, None].clamp_min(0)
         offered = draft.gather(1, token)[:, 0]
         tried &= offered > 0  # else q's support ran out, and this child was no draw from it
-        draw = uniform(keys, positions + accepted, Purpose.ACCEPT, sibling)
-        passed = tried & (draw * offered < target.gather(1, token)[:, 0])
+        chance = uniform(keys, positions + accepted, Purpose.ACCEPT, sibling)
+        passed = tried & (chance * offered < target.gather(1, token)[:, 0])
         failed = tried & ~passed
         if not host.known_false(failed):
             excess, rest = (target - draft).clamp_min_(0), draft.scatter(1, token, 0.0)

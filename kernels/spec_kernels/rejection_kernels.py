@@ -13,7 +13,7 @@ from torch import Tensor
 from spec_kernels import chunked_argmax
 from spec_kernels.launch import at, constant, jit, padded, run, tl, view
 from spec_kernels.noise import ACCEPT, EMIT, kernel_gumbel, kernel_uniform
-from spec_kernels.verdict import Verdict
+from spec_kernels.verdict import Emission, Verdict
 
 # At a low temperature the mass left in q can be subnormal. Scaling q keeps Z / Q finite.
 _LIFT = constant(2.0**60)
@@ -186,17 +186,9 @@ def _bonus_kernel(chunks: tl.tuple, bonus: tl.tensor, CHUNKS: tl.constexpr, LANE
     tl.store(bonus + request, tl.where(best > -float("inf"), token, fallback))
 
 
-def launch(
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    depth: int,
-    temperature: float,
-    keys: Tensor,
-    positions: Tensor,
-    q: Tensor,
-) -> Verdict:
+def launch(logits: Tensor, tokens: Tensor, parents: Tensor, depth: int, draw: Emission, q: Tensor) -> Verdict:
     """As the twin, but tokens, parents, keys and positions must be contiguous."""
+    temperature, keys, positions = draw
     device, (batch, count, size) = logits.device, logits.shape
     width, across = chunked_argmax.chunking(size)
     inputs = (view(logits.flatten(0, 1)), view(q.flatten(0, 1)), tokens, parents, keys, positions)

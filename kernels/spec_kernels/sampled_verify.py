@@ -26,7 +26,7 @@ def twin(
     rejection rule: row n of q [B, N, V] is what node n's children were drawn from, without replacement.
     """
     if q is not None:
-        return rejection.twin(logits, tokens, parents, depth, temperature, keys, positions, q)
+        return rejection.twin(logits, tokens, parents, depth, (temperature, keys, positions), q)
     rows = torch.arange(len(tokens), device=tokens.device)
     node, accepted = torch.zeros_like(rows), torch.zeros_like(rows)
     path = [node]
@@ -54,5 +54,5 @@ def launch(
     tokens, parents, keys, positions = (tensor.contiguous() for tensor in (tokens, parents, keys, positions))
     draw = (float(temperature), keys, positions)
     if q is None:
-        return chunked_argmax.descend(logits, tokens, parents, depth, *draw)
-    return rejection_kernels.launch(logits, tokens, parents, depth, *draw, q)
+        return chunked_argmax.descend(logits, tokens, parents, depth, draw)
+    return rejection_kernels.launch(logits, tokens, parents, depth, draw, q)

@@ -12,6 +12,9 @@ from torch import Tensor
 ABSENT = -1
 """The token of a node that the drafter had nothing for."""
 
+Emission = tuple[float, Tensor, Tensor]
+"""What fixes a sampling verifier's draws: the temperature, and each request's key and next position."""
+
 
 class Verdict(NamedTuple):
     path: Tensor  # [B, depth + 1] int64: node indices, root first, padded with the last accepted node

@@ -53,7 +53,7 @@ class Projections(nn.Module):
         self.q_norm = spec.norm(llama.head_dim) if spec.qk_norm else nn.Identity()
         self.k_norm = spec.norm(llama.head_dim) if spec.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (p(x).unflatten(-1, (-1, self.head_size)) for p in (self.q_proj, self.k_proj, self.v_proj))
         return self.q_norm(q), self.k_norm(k), v
 
@@ -86,7 +86,7 @@ class Layer(nn.Module):
             normed = self.hidden_norm(state)
             x = torch.cat([self.input_layernorm(embedding), normed], -1)
             state = normed if self.norm_before_residual else state
-        q, k, v = self.self_attn(x)
+        q, k, v = self.self_attn.project(x)
         attended = self.self_attn.o_proj(attend(self.index, q, k, v, cos, sin).flatten(2))
         state = self.post_attention_layernorm.add(state, attended)
         return following.add(state, self.mlp(self.post_attention_layernorm(state)))

@@ -15,15 +15,13 @@ from spec_kernels.cpu import Block, Stack
 MAX_ROWS = 64
 
 
-class FusedBlock(nn.Module):
+class FusedBlock(nn.ModuleDict):
     """A decoder block as one launch. It holds the layers whose weights it runs."""
 
     def __init__(self, block: Block, layer: int, children: dict[str, nn.Module]) -> None:
-        super().__init__()
+        super().__init__(children)
         self.block, self.layer = block, layer
         self.lookahead: Lookahead | None = None
-        for name, child in children.items():
-            self.add_module(name, child)
 
     def forward(
         self, hidden_states: Tensor, *_: Any, position_embeddings: Angles, step: Step, **__: Any

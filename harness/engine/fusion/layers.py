@@ -1,12 +1,13 @@
 """The fused layers. Each is called as the transformers layer that it replaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.engine.attention import Step
+from harness.engine.linear import join
 from spec_kernels import Backend, host
 
 Angles = tuple[Tensor, Tensor]
@@ -42,22 +43,28 @@ class FusedMLP(nn.Module):
         return self.down_proj(self.backend.silu_mul(self.gate_up_proj(x)))
 
 
-class FusedAttention(nn.Module):
-    """One projection, optional norms over each head, half-split RoPE, and attention under the step's tree."""
+class JoinedProjections(nn.Module):
+    """An attention layer's weights, with one product for its queries, keys and values."""
+
+    def __init__(self, original: Any, inputs: Sequence[nn.Module], heads: Sequence[int]) -> None:
+        super().__init__()
+        self.qkv_proj, self.o_proj, self.heads = join(inputs), original.o_proj, heads
+        self.q_norm, self.k_norm = getattr(original, "q_norm", None), getattr(original, "k_norm", None)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """x [B, N, hidden size] -> queries, keys and values [B, N, heads, D], not yet rotated."""
+        q, k, v = self.qkv_proj(x).unflatten(2, (sum(self.heads), -1)).split_with_sizes(self.heads, 2)
+        return self.q_norm(q) if self.q_norm else q, self.k_norm(k) if self.k_norm else k, v
+
+
+class FusedAttention(JoinedProjections):
+    """Llama's attention, with Qwen3's optional norm over each head."""
 
     def __init__(
-        self,
-        qkv_proj: nn.Module,
-        q_norm: nn.Module | None,
-        k_norm: nn.Module | None,
-        o_proj: nn.Module,
-        layer: int,
-        heads: tuple[int, int, int],
-        options: dict[str, Any],
+        self, original: Any, inputs: Sequence[nn.Module], heads: Sequence[int], layer: int, options: dict
     ) -> None:
-        super().__init__()
-        self.qkv_proj, self.q_norm, self.k_norm, self.o_proj = qkv_proj, q_norm, k_norm, o_proj
-        self.layer, self.heads, self.options = layer, heads, options
+        super().__init__(original, inputs, heads)
+        self.layer, self.options = layer, options
 
     def forward(
         self, hidden_states: Tensor, position_embeddings: Angles, *_: Any, step: Step, **__: Any
@@ -69,25 +76,15 @@ class FusedAttention(nn.Module):
         )
         return self.o_proj(mixed.flatten(2)), None
 
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """x [B, N, hidden size] -> queries, keys and values [B, N, heads, D], not yet rotated."""
-        q, k, v = self.qkv_proj(x).unflatten(2, (sum(self.heads), -1)).split_with_sizes(self.heads, 2)
-        return self.q_norm(q) if self.q_norm else q, self.k_norm(k) if self.k_norm else k, v
 
-
-class ResidualBlock(nn.Module):
-    """A decoder block that leaves each addition to the norm after it. It still returns the whole sum."""
+class FoldedBlock(nn.ModuleDict):
+    """A decoder block's layers, with each addition left to the norm after it. It still returns the sum."""
 
     input_layernorm: nn.Module
     self_attn: FusedAttention
     post_attention_layernorm: FusedNorm
     mlp: nn.Module
-
-    def __init__(self, children: dict[str, nn.Module]) -> None:
-        super().__init__()
-        self.add_output: Callable[[Tensor, Tensor], Tensor] = torch.add  # or the next norm's `add`
-        for name, child in children.items():
-            self.add_module(name, child)
+    add_output: Callable[[Tensor, Tensor], Tensor] = staticmethod(torch.add)  # or the next norm's `add`
 
     def forward(
         self, hidden_states: Tensor, *_: Any, position_embeddings: Angles, step: Step, **__: Any

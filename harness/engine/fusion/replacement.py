@@ -19,7 +19,7 @@ from harness.engine.fusion.comparison import (
     observe_calls,
     short_pass,
 )
-from harness.engine.fusion.layers import FusedAttention, FusedExperts, FusedMLP, FusedNorm, ResidualBlock
+from harness.engine.fusion.layers import FoldedBlock, FusedAttention, FusedExperts, FusedMLP, FusedNorm
 from harness.engine.fusion.rotary import RotaryTable
 from harness.engine.linear import join
 from spec_kernels import Backend
@@ -36,7 +36,7 @@ def fuse(module: nn.Module, backend: Backend) -> list[str]:
     if backend.device.type == "meta":
         return []  # A comparison needs values.
     swaps: list[Swap] = [_norm, _mlp, _attention, _rotary]
-    swaps += [_block] if backend.uses_cpu_kernels else [_experts, _residual_block]
+    swaps += [_block] if backend.uses_cpu_kernels else [_experts, _folded_block]
     run = DryRun()
     _swap_layers(module, observe_calls(module, run, backend.device), swaps, backend)
     _look_ahead(module, run.layers, backend)
@@ -88,9 +88,9 @@ def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Ba
 
 def _link_norms(module: Any, geometry: Mapping[int, Geometry], backend: Backend) -> None:
     """Leaves a block's last addition to the norm that is next seen to take its output, unedited."""
-    last: list[tuple[ResidualBlock, Tensor, Tensor]] = []
+    last: list[tuple[FoldedBlock, Tensor, Tensor]] = []
 
-    def leave(block: ResidualBlock, _args: Any, output: Tensor) -> None:
+    def leave(block: FoldedBlock, _args: Any, output: Tensor) -> None:
         last[:] = [(block, output, output.clone())]
 
     def enter(norm: FusedNorm, args: Any) -> None:
@@ -99,7 +99,7 @@ def _link_norms(module: Any, geometry: Mapping[int, Geometry], backend: Backend)
             if args[0] is output and torch.equal(output, copy):
                 block.add_output = norm.add
 
-    blocks = [layer for layer in module.modules() if isinstance(layer, ResidualBlock)]
+    blocks = [layer for layer in module.modules() if isinstance(layer, FoldedBlock)]
     if blocks:
         with ExitStack() as hooks:
             for block in blocks:
@@ -162,9 +162,7 @@ def _attention(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     cos, sin = stressed.kwargs["position_embeddings"]
     if not cos.shape == sin.shape == q[:, :, 0].shape == v[:, :, 0].shape:
         return None  # It rotates only a part of each head.
-    q_norm, k_norm = getattr(original, "q_norm", None), getattr(original, "k_norm", None)
-    heads = q.shape[2], k.shape[2], v.shape[2]
-    fused = FusedAttention(join(parts[:-1]), q_norm, k_norm, parts[-1], layer, heads, options)
+    fused = FusedAttention(original, parts[:-1], (q.shape[2], k.shape[2], v.shape[2]), layer, options)
     step = fresh_step(backend, {layer: Geometry(k.shape[2], k.shape[3], v.shape[3])}, q)
     queries = backend.rope_store(
         *fused.project(stressed.hidden), cos, sin, *step.cache.layers[layer], step.layout
@@ -194,11 +192,11 @@ def _experts(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     return fused if agree(fused.mix(*inputs), original(*inputs)) else None
 
 
-def _residual_block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+def _folded_block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     parts = _children(original, BLOCK)
     if not parts or not (isinstance(parts[1], FusedAttention) and isinstance(parts[2], FusedNorm)):
         return None
-    return _if_identical(ResidualBlock(dict(original.named_children())), original, call, backend)
+    return _if_identical(FoldedBlock(dict(original.named_children())), original, call, backend)
 
 
 def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
