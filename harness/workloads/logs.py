@@ -1,14 +1,12 @@
 """A row of a request log -> the one request that was sent, and its answer."""
 
-import hashlib
-import json
-import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from harness.workloads.config import DatasetConfig
 from harness.workloads.fields import SYSTEM_FIELDS, Record
 from harness.workloads.messages import SYSTEM_ROLES, Message, read_messages, read_tools, with_preface
+from harness.workloads.packed import Packed, Spool
 from harness.workloads.remarks import Remark
 from harness.workloads.responses import read_response
 from harness.workloads.values import InvalidRowError, as_text, parsed
@@ -33,24 +31,6 @@ class Chat(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
-    """JSON, compressed: a day's log is held whole, and each request is needed for a moment."""
-
-    digest: str
-    characters: int
-    data: bytes = field(compare=False, repr=False)
-
-    @classmethod
-    def of(cls, value: Any) -> "Packed":
-        text = as_text(json.dumps(value, ensure_ascii=False, default=str))
-        data = text.encode()
-        return cls(hashlib.sha256(data).hexdigest()[:16], len(text), zlib.compress(data, 1))
-
-    def open(self) -> Any:
-        return json.loads(zlib.decompress(self.data))
-
-
-@dataclass(frozen=True, slots=True)
 class Logged:
     request: Packed  # a Chat
     limit: int | None  # its own, in output tokens
@@ -60,6 +40,9 @@ class Logged:
     @property
     def chat(self) -> Chat:
         return Chat(*self.request.open())
+
+    def moved(self, spool: Spool) -> "Logged":
+        return replace(self, request=spool.move(self.request), answer=self.answer and spool.move(self.answer))
 
 
 def unwrapped(row: Any) -> Any:

@@ -26,7 +26,7 @@ MOST_IDS = 100_000  # remembered while sampling, to find duplicates by
 MOST_COUNTED = 100_000  # rows read on after an invalid one that stops the run, to count the others
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Conversation:
     """`turns` are the user's. `answers[i]` is the dataset's reply to `turns[i]`; no prompt holds it.
 

@@ -14,6 +14,7 @@ from harness.workloads.chat_template import read_template
 from harness.workloads.config import DatasetConfig
 from harness.workloads.files import is_url, read_file
 from harness.workloads.hub import read_hub
+from harness.workloads.packed import Spool
 from harness.workloads.prompter import system_prompt
 from harness.workloads.records import Conversation, to_conversations
 from harness.workloads.remarks import listed, summarise
@@ -22,6 +23,7 @@ from harness.workloads.values import Row
 
 SHIPPED = {name: str(Path(__file__).with_name(f"{name}.jsonl")) for name in ("builtin", "sample_log")}
 MOST_TURNS = 500
+MOST_HELD = 2_000  # logged requests; those of a larger sample wait on disk
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ def load_workload(config: DatasetConfig, seed: int = 0) -> Workload:
     name = "file" if config.name in SHIPPED and config.path else config.name
     notes: list[str] = []
     conversations = to_conversations(_rows(config, seed, notes), config, notes)
+    if config.limit is None or config.limit > MOST_HELD:
+        spool = Spool()
+        conversations = (
+            replace(each, logged=each.logged and each.logged.moved(spool)) for each in conversations
+        )
     selected = tuple(_shape(each, config) for each in select(conversations, config, seed, notes))
     if not selected:
         raise UserError(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -332,3 +333,16 @@ def test_the_trainer_reads_a_log_as_turns_with_their_answers(tmp_path):
     assert (each.system, each.turns, each.answers) == ("Be brief.", ("the cat?",), ("It is old.",))
     with pytest.raises(UserError, match="turn by turn"):
         load_turns(DatasetConfig(history="recorded"))
+
+
+def test_a_whole_logs_requests_wait_on_disk(tmp_path):
+    texts = [random.Random(n).randbytes(20_000).hex() for n in range(200)]
+    path = tmp_path / "log.jsonl"
+    path.write_text("\n".join(json.dumps({"body": {"prompt": text}, "response": text}) for text in texts))
+    tracemalloc.start()
+    workload = load_workload(DatasetConfig(path=str(path)))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    path.unlink()
+    assert held < 1_000_000
+    assert [each.logged.chat.messages[0]["content"] for each in workload.conversations] == texts
