@@ -9,8 +9,7 @@ import math
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
@@ -129,17 +128,13 @@ class Composer:
         config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quote(str(logs))}")
         HydraConfig.instance().set_config(config)
         context = HydraContext(self._loader, Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(context, _Dispatch(jobs), config)
+        launcher = Plugins.instance().instantiate_launcher(context, partial(_dispatch, jobs), config)
         for result in launcher.launch([[] for _ in jobs], initial_job_idx=0):
             _ = result.return_value  # raises what the job raised
 
 
-@dataclass(frozen=True)
-class _Dispatch:
-    jobs: Sequence[Callable[[], None]]
-
-    def __call__(self, config: DictConfig) -> None:
-        self.jobs[HydraConfig.get().job.num]()
+def _dispatch(jobs: Sequence[Callable[[], None]], config: DictConfig) -> None:
+    jobs[HydraConfig.get().job.num]()
 
 
 def _flags() -> ArgumentParser:

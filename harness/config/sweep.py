@@ -165,17 +165,12 @@ def leave_preset(model: dict[str, Any], preset: dict[str, Any], given: set[str])
     """With another target, drop what the preset says about its own, unless the user said it too."""
     if model.get("path") == preset.get("path") or "path" not in preset:
         return
-    for key in ("revision", "chat_template", "trust_remote_code"):
-        if f"model.{key}" not in given and model.get(key) == preset.get(key):
-            model.pop(key, None)
-    drafters = model.get("drafters")
-    for name, path in preset.get("drafters", {}).items():
-        if (
-            f"model.drafters.{name}" not in given
-            and isinstance(drafters, dict)
-            and drafters.get(name) == path
-        ):
-            drafters.pop(name, None)
+    own = {key: preset.get(key) for key in ("revision", "chat_template", "trust_remote_code")}
+    drafters = model.get("drafters"), preset.get("drafters", {}), "model.drafters"
+    for values, defaults, prefix in ((model, own, "model"), drafters):
+        for key, default in defaults.items():
+            if f"{prefix}.{key}" not in given and isinstance(values, dict) and values.get(key) == default:
+                values.pop(key, None)
 
 
 def _normalise(cell: Cell) -> Cell:

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from harness.experiment.hashes import digest, files_under, hash_parts
+from harness.experiment.hashes import digest, files_under
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Dependencies:
 
     def __init__(self, target: str, options: Mapping[str, Any]) -> None:
         self._target = target
-        self._parts: set[bytes] = set()
+        self.parts: set[bytes] = set()
         self._seen: set[object] = set()
         self._folders: list[Path] = []  # in which a name may be meant
         module, _, name = target.rpartition(".")
@@ -49,12 +49,8 @@ class Dependencies:
         for text in _strings(options):
             self._add_option(text)
 
-    @property
-    def hash(self) -> str:
-        return hash_parts(sorted(self._parts))
-
     def _add(self, name: str, value: bytes) -> None:
-        self._parts.add(name.encode(errors="replace") + value)
+        self.parts.add(name.encode(errors="replace") + value)
 
     def _is_new(self, key: object) -> bool:
         new = key not in self._seen

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from harness.experiment.dependencies import OURS, Dependencies
-from harness.experiment.hashes import files_under, hash_files
+from harness.experiment.hashes import files_under, hash_files, hash_parts
 from harness.sources import local_path, locate, revision_of
 
 ROOT = Path(__file__).parents[2]
@@ -47,22 +47,16 @@ def harness_code() -> str:
     return hash_files(file for folder in folders for file in files_under(folder))
 
 
-def plugin_code(target: Any, options: Mapping[str, Any] | None = None) -> str:
+def plugin_code(target: str, options: Mapping[str, Any] | None = None) -> str:
     """A hash of the code and the files behind a `_target_`, which is not imported."""
-    name = target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
-    return Dependencies(name, options or {}).hash
+    return hash_parts(sorted(Dependencies(target, options or {}).parts))
 
 
 def commit() -> str | None:
-    if not (ROOT / ".git").exists():
+    git = ("git", "--no-optional-locks", "-C", str(ROOT))
+    if not (ROOT / ".git").exists() or not (head := _output(*git, "rev-parse", "HEAD")):
         return None
-    git = ["git", "--no-optional-locks", "-C", str(ROOT)]
-    try:
-        head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL)
-        changes = subprocess.check_output([*git, "status", "--porcelain", "--untracked-files=no"])
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return head.strip() + ("-dirty" if changes else "")
+    return head[0] + ("-dirty" if _output(*git, "status", "--porcelain", "--untracked-files=no") else "")
 
 
 @cache
@@ -115,17 +109,20 @@ def _threads() -> int:
 
 def _gpus() -> list[str]:
     """Another card of the same kind gives the same answer."""
-    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    try:
-        cards = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=60).splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []
+    cards = _output("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return cards
     if len(set(cards)) > 1 or "MIG" in visible:  # CUDA may number them in another order than nvidia-smi
         return [*cards, visible]
     return cards[: len([each for each in visible.split(",") if each.strip() not in ("", "-1")])]
+
+
+def _output(*command: str) -> list[str]:
+    """No lines if the program is missing or fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=60).splitlines()
+    return []
 
 
 def _cpu_name() -> str:

@@ -17,9 +17,7 @@ def main(argv: Sequence[str]) -> None:
     if composer.answer_flags():
         return
     config = read_config(composer)
-    from harness.train.run import (
-        train,
-    )  # Importing torch takes seconds, which a mistyped key need not wait for.
+    from harness.train.run import train  # It imports torch, which a mistyped key need not wait for.
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
     for row in train(config, console)["acceptance"]:

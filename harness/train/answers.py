@@ -1,7 +1,7 @@
 """The target answers scripts through the batched engine, and its features are kept as it goes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Sequence
+from typing import Any
 
 import torch
 
@@ -30,81 +30,50 @@ class FeatureRecorder(Drafter):
         self.features[commit.slots[:, None], positions] = commit.features.bfloat16()
 
 
-@dataclass
-class _Progress:
-    """How far one script has come, and its current conversation."""
+def answer_scripts(
+    target: Model,
+    prompter: Prompter,
+    scripts: Sequence[Script],
+    sampling: Sampling,
+    taps: Sequence[int],
+    batch_size: int,
+    max_length: int,
+) -> list[tuple[Example, Features]]:
+    """Every conversation of the scripts, in the scripts' order."""
+    recorder, slots = FeatureRecorder(target, taps), min(batch_size, len(scripts))
+    engine = Engine(target, recorder, FixedShape([]), sampling, "match", slots, max_length)
+    results: dict[str, list[tuple[Example, Features]]] = {script.name: [] for script in scripts}
 
-    script: Script
-    step: int = 0
-    prompts: list[str] = field(default_factory=list)
-    completions: list[Completion] = field(default_factory=list)
+    def converse(script: Script) -> Generator[Request | None, Any, None]:
+        """Yields each request and is sent its completion. None ends a script, as when it is too long."""
+        prompts: list[str] = []
+        done: list[Completion] = []
 
+        def keep() -> None:
+            turns = [(each.request.prompt_ids, each.output_ids) for each in done]
+            example = Example.of(script.name, script.task, prompts[: len(done)], turns)
+            features = recorder.features[done[-1].slot, : done[-1].length - 1]
+            results[script.name].append((example, split_taps(features, taps)))
 
-class Answerer:
-    def __init__(
-        self, target: Model, prompter: Prompter, taps: Sequence[int], batch_size: int, max_length: int
-    ) -> None:
-        self._target, self._prompter = target, prompter
-        self._recorder = FeatureRecorder(target, taps)
-        self._batch_size, self._max_length = batch_size, min(max_length, target.context_limit)
+        for step, turn in enumerate(script.turns):
+            prompt = turn.prompt
+            if turn.quotes:
+                keep()
+                text = target.tokenizer.decode(done[-1].output_ids, skip_special_tokens=True)
+                prompt, prompts, done = prompt.replace(TEXT, text.strip()), [], []
+            prompts.append(prompt)
+            conversation = Conversation(script.name, script.task, tuple(prompts), system=script.system)
+            ids = prompter.encode(conversation, [each.output_ids for each in done])
+            if (room := min(turn.max_new_tokens, max_length - len(ids))) <= 0 or not prompt:
+                break
+            done.append((yield Request(script.name, ids, room, step)))
+        if done:
+            keep()
+        yield None
 
-    def answer(
-        self, scripts: Sequence[Script], sampling: Sampling, on_step: Callable[[], None] = lambda: None
-    ) -> list[tuple[Example, Features]]:
-        """Every conversation of the scripts, in the scripts' order."""
-        engine = Engine(
-            self._target,
-            self._recorder,
-            FixedShape([]),
-            sampling,
-            "match",
-            self._batch_size,
-            self._max_length,
-        )
-        running = {script.name: _Progress(script) for script in scripts}
-        results: dict[str, list[tuple[Example, Features]]] = {name: [] for name in running}
-
-        def follow_up(completion: Completion) -> Request | None:
-            progress = running[completion.request.prompt_id]
-            progress.completions.append(completion)
-            progress.step += 1
-            ended = replace(progress, prompts=list(progress.prompts), completions=list(progress.completions))
-            request = self._next_request(progress)
-            if request is None or not progress.completions:
-                features = self._recorder.features[completion.slot, : completion.length - 1]
-                results[ended.script.name].append(
-                    (_example(ended), split_taps(features, self._recorder.taps))
-                )
-            return request
-
-        first = [request for progress in running.values() if (request := self._next_request(progress))]
-        scheduler = Scheduler(engine, first, follow_up, share_prefixes=True)
-        while not scheduler.done:
-            scheduler.step()
-            on_step()
-        return [result for script in results.values() for result in script]
-
-    def _next_request(self, progress: _Progress) -> Request | None:
-        """None when the script is over, or has outgrown the length limit."""
-        if progress.step == len(progress.script.turns):
-            return None
-        turn = progress.script.turns[progress.step]
-        prompt = turn.prompt
-        if turn.quotes:
-            text = self._target.tokenizer.decode(
-                progress.completions[-1].output_ids, skip_special_tokens=True
-            )
-            prompt = prompt.replace(TEXT, text.strip())
-            progress.prompts, progress.completions = [], []
-        progress.prompts.append(prompt)
-        conversation = Conversation(
-            progress.script.name, progress.script.task, tuple(progress.prompts), system=progress.script.system
-        )
-        ids = self._prompter.encode(conversation, [c.output_ids for c in progress.completions])
-        room = min(turn.max_new_tokens, self._max_length - len(ids))
-        return Request(progress.script.name, ids, room, progress.step) if room > 0 and prompt else None
-
-
-def _example(progress: _Progress) -> Example:
-    turns = [(c.request.prompt_ids, c.output_ids) for c in progress.completions]
-    return Example.of(progress.script.name, progress.script.task, progress.prompts, turns)
+    running = {script.name: converse(script) for script in scripts}
+    first = [request for each in running.values() if (request := next(each))]
+    scheduler = Scheduler(engine, first, lambda c: running[c.request.prompt_id].send(c), share_prefixes=True)
+    while not scheduler.done:
+        scheduler.step()
+    return [result for script in results.values() for result in script]

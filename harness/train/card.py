@@ -1,11 +1,10 @@
 """What is written beside a drafter: its measured acceptance, its card and its loss plot."""
 
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import StrictUndefined, Template
 from matplotlib.figure import Figure
 
 from harness.engine import Drafter, Engine, Request, shapes
@@ -41,8 +40,8 @@ def measure(drafter: Drafter, items: Sequence[Item]) -> list[dict[str, Any]]:
 
 
 def write_card(file: Path, report: dict[str, Any]) -> None:
-    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    template = environment.from_string((resources.files(__package__) / "card.md.jinja").read_text("utf-8"))
+    source = Path(__file__).with_name("card.md.jinja").read_text("utf-8")
+    template = Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     file.write_text(template.render(report), "utf-8")
 
 

@@ -1,9 +1,6 @@
 """Builds a corpus and its features a shard at a time, and picks up wherever it was stopped."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,12 +8,12 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
-from harness.analysis.store import replacing
 from harness.engine import FINAL, Model, Sampling
 from harness.engine.checkpoint import read_json
 from harness.errors import UserError
+from harness.experiment.inputs import digest
 from harness.experiment.provenance import weights_revision
-from harness.train.answers import Answerer
+from harness.train.answers import answer_scripts
 from harness.train.batches import Item, index
 from harness.train.config import TrainConfig
 from harness.train.scripts import Script, ScriptedTurn, scripts_digest, write_scripts
@@ -28,6 +25,7 @@ from harness.train.store import (
     stored_taps,
     write_examples,
     write_features,
+    write_json,
 )
 from harness.workloads import Conversation, DatasetConfig, Prompter, Workload
 from harness.workloads.chat_template import PLAIN, read_template
@@ -35,12 +33,6 @@ from harness.workloads.chat_template import PLAIN, read_template
 SHARD = 128
 TOP_K = 40
 SOURCE = "source.json"
-
-
-@dataclass(frozen=True)
-class Corpus:
-    source: dict[str, Any]  # the target and the data that it was made from
-    items: list[Item]
 
 
 class CorpusBuilder:
@@ -55,7 +47,8 @@ class CorpusBuilder:
         )
         self._max_length = min(config.data.max_length, target.context_limit)
 
-    def build(self, progress: Progress) -> Corpus:
+    def build(self, progress: Progress) -> tuple[dict[str, Any], list[Item]]:
+        """The target and the data that the corpus was made from, and its items."""
         given = self._config.data.corpus
         source, shards = self._open(Path(given).expanduser()) if given else self._generate(progress)
         items = []
@@ -68,7 +61,7 @@ class CorpusBuilder:
             items += index(examples, file)
         for note in self._prompter.notes:
             progress.console.print(note)
-        return Corpus(source, [item for item in items if any(item.reach)])
+        return source, [item for item in items if any(item.reach)]
 
     def _open(self, folder: Path) -> tuple[dict[str, Any], list[Path]]:
         if not (folder / SOURCE).is_file():
@@ -102,10 +95,9 @@ class CorpusBuilder:
                 source["answers"] = workload.answers_digest
         # The source names a template and the scripts, and either can be edited under its name.
         texts = [read_template(config.model.chat_template or PLAIN), workload is None and scripts_digest()]
-        name = digest([source, texts, str(self._target.dtype), sorted(self._target.eos_ids)])
+        name = digest(source, texts, str(self._target.dtype), sorted(self._target.eos_ids))
         folder = Path(config.cache_dir).expanduser() / f"corpus-{name}"
-        with replacing(folder / SOURCE) as partial:
-            partial.write_text(json.dumps(source, indent=2) + "\n")
+        write_json(folder / SOURCE, source)
         jobs: Sequence[Any] = (
             workload.conversations if workload else write_scripts(config.data.scripts, config.seed)
         )
@@ -137,9 +129,10 @@ class CorpusBuilder:
             else:
                 turns = tuple(ScriptedTurn(turn, data.max_new_tokens) for turn in job.turns)
                 scripts.append(Script(job.prompt_id, job.category, turns, job.system))
-        slots = min(data.batch_size, len(scripts))
-        answerer = Answerer(self._target, self._prompter, self._taps, slots, self._max_length)
-        return results + (answerer.answer(scripts, sampling) if scripts else [])
+        if scripts:
+            limits = data.batch_size, self._max_length
+            results += answer_scripts(self._target, self._prompter, scripts, sampling, self._taps, *limits)
+        return results
 
     def _as_given(self, conversation: Conversation) -> Example | None:
         """With the dataset's answers, as far as it has them."""
@@ -164,9 +157,5 @@ class CorpusBuilder:
 
     def _features_file(self, examples: Sequence[Example]) -> Path:
         """Named for the weights, their dtype and the tokens, so it can't be taken for those of others."""
-        name = digest([self._weights, str(self._target.dtype), [example.ids for example in examples]])
+        name = digest(self._weights, str(self._target.dtype), [example.ids for example in examples])
         return Path(self._config.cache_dir).expanduser() / "features" / f"{name}.safetensors"
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,6 +1,5 @@
 """One training run, from its config to an exported drafter."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,15 +15,17 @@ from harness.engine import load_model
 from harness.engine.checkpoint import FORMAT_VERSION, read_json
 from harness.engine.trainee import Trainee
 from harness.errors import UserError
+from harness.experiment.inputs import digest
 from harness.experiment.plugins import resolve, unset_keys
 from harness.experiment.provenance import plugin_code
 from harness.train.batches import Item, hold_out
 from harness.train.card import measure, plot_history, write_card
 from harness.train.config import TrainConfig
-from harness.train.corpus import CorpusBuilder, digest
+from harness.train.corpus import CorpusBuilder
 from harness.train.evaluation import Evaluator
 from harness.train.loop import Loop, best_record
 from harness.train.overlap import EvaluationSets, load_turns
+from harness.train.store import write_json
 
 EXPORTS = {"drafter": False, "compact": True}
 SETTINGS = "settings.json"
@@ -42,7 +43,7 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     if config.dataset and workload:
         evaluation.refuse(config.dataset, workload)
         for note in workload.notes:
-            console.print(note, markup=False)
+            console.print(note)
     unset_keys(config.recipe, "recipe")
     target = load_model(
         model.path, model.dtype, config.device, "auto", model.revision, model.trust_remote_code
@@ -53,8 +54,8 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     trainee: Trainee = resolve(config.recipe, "recipe")(target, **config.recipe.options).to(target.device)
 
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
-        corpus = CorpusBuilder(config, target, workload, trainee.taps).build(progress)
-        items = [item for item in corpus.items if not evaluation.match(item.example.prompts)]
+        source, corpus = CorpusBuilder(config, target, workload, trainee.taps).build(progress)
+        items = [item for item in corpus if not evaluation.match(item.example.prompts)]
         if not items:
             raise UserError(
                 "No conversation has an answer of two tokens or more within data.max_length. Raise it."
@@ -62,14 +63,14 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
         training, held_out = hold_out(items, config.data.held_out)
         settings = {
             "strategy": config.strategy.name,
-            "source": corpus.source,
-            "tokens": digest([[item.example.ids for item in part] for part in (training, held_out)]),
+            "source": source,
+            "tokens": digest(*([item.example.ids for item in part] for part in (training, held_out))),
             "recipe": dict(config.recipe.options),
             "optimiser": asdict(config.optimiser),
             "seed": config.seed,
             "device": target.device.type,
             "dtype": str(target.dtype).removeprefix("torch."),
-            "recipe_code": plugin_code(config.recipe.target, config.recipe.options),
+            "recipe_code": plugin_code(str(config.recipe.target), config.recipe.options),
         }
         _claim(folder, settings)
         torch.manual_seed(config.seed)
@@ -88,13 +89,13 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
     report = settings | {
         "training": _size(training),
         "held_out": _size(held_out),
-        "evaluation": ["builtin", *(Path(source).name for source in config.data.evaluation)],
-        "overlapping": len(corpus.items) - len(items),
+        "evaluation": ["builtin", *(Path(file).name for file in config.data.evaluation)],
+        "overlapping": len(corpus) - len(items),
         "history": loop.history,
         "best": best_record(loop.history),
         "acceptance": measure(drafter, held_out or training),
     }
-    _write_json(folder / "report.json", report)
+    write_json(folder / "report.json", report)
     for name, compact in EXPORTS.items():
         write_card(folder / name / "README.md", report | {"compact": compact})
     return report
@@ -109,23 +110,18 @@ def _claim(folder: Path, settings: dict[str, Any]) -> None:
             f"{folder} holds a run that differs in: {', '.join(differing)}. "
             f"Choose another output_dir, or restore the values in its {SETTINGS} to resume it."
         )
-    _write_json(file, settings)
+    write_json(file, settings)
 
 
 def _export(trainee: Trainee, folder: Path, compact: bool) -> None:
     config, tensors = trainee.export(compact)
-    _write_json(
+    write_json(
         folder / "config.json", config | {"torch_dtype": "bfloat16", "specsweep_format": FORMAT_VERSION}
     )
     with replacing(folder / "model.safetensors") as partial:
         save_file(
             {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"}
         )
-
-
-def _write_json(file: Path, content: Any) -> None:
-    with replacing(file) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _size(items: Sequence[Item]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A corpus of token ids, and the target's features for it, in shards that appear atomically."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -48,6 +49,11 @@ class Example:
 
     def cut(self, length: int) -> "Example":
         return replace(self, ids=self.ids[:length], answer=self.answer[:length])
+
+
+def write_json(file: Path, content: object) -> None:
+    with replacing(file) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def write_examples(file: Path, examples: Sequence[Example]) -> None:

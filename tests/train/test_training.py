@@ -82,13 +82,12 @@ def test_decoding_accepts_at_the_first_position_what_training_reported(overfitte
     assert report["acceptance"][0]["first_position"] == pytest.approx(accuracy, abs=0.1)
 
 
-def test_acceptance_is_shown_within_and_beyond_the_training_length(overfitted, tmp_path, monkeypatch):
+def test_acceptance_is_shown_within_and_beyond_the_training_length(overfitted, tmp_path):
     name, folder, report = overfitted
-    monkeypatch.setattr("harness.experiment.sweep.publish", harness.load)
     (tmp_path / "prompts.txt").write_text(f"{QUESTIONS[0]}\n{' '.join(QUESTIONS * 2)}")
     results = harness.run(
         f"model.path={TARGET} strategy={name} strategy.path={folder / 'drafter'} max_new_tokens=24 "
-        f"dataset=file dataset.path={tmp_path / 'prompts.txt'} output_dir={tmp_path / 'run'}"
+        f"dataset=file dataset.path={tmp_path / 'prompts.txt'} output_dir={tmp_path / 'run'} report=false"
     )
     contexts, length = results.select(strategy=name).contexts, report["optimiser"]["sequence_length"]
     within, beyond = contexts[contexts["context_to"] < length], contexts[contexts["context_from"] >= length]
@@ -201,7 +200,7 @@ def corpus(folder, target, *extra):
     config = read_config(Composer(overrides(folder, "unused", "data.max_new_tokens=4", *extra), "train"))
     config = replace(config, dataset=None) if "data.scripts=1" in extra else config
     builder = CorpusBuilder(config, target, config.dataset and load_turns(config.dataset), ())
-    items = builder.build(Progress(console=Console(quiet=True))).items
+    _, items = builder.build(Progress(console=Console(quiet=True)))
     return [target.tokenizer.decode(item.example.ids) for item in items], items[0].file
 
 
