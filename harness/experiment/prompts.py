@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Protocol
 
 from harness.config import Cell
@@ -128,13 +129,9 @@ class Prompts:
     def _fitting_sizes(self, conversation: Conversation) -> list[int]:
         """The greatest length of each turn's prompt, for as many turns as leave room for a token."""
         most, answer = self._target.context_limit, self._cell.max_new_tokens + RESPELLING
-        sizes: list[int] = []
-        if not self._prompter.overflows(conversation, most):
-            for turn in range(len(conversation.turns)):
-                if (size := self._prompter.unanswered_size(conversation, turn, most) + turn * answer) >= most:
-                    break
-                sizes.append(size)
-        return sizes
+        turns = range(len(conversation.turns))
+        sizes = (self._prompter.unanswered_size(conversation, turn, most) + turn * answer for turn in turns)
+        return list(takewhile(lambda size: size < most, sizes))
 
     def _limit(self, conversation: Conversation) -> int:
         most = self._cell.max_new_tokens

@@ -42,14 +42,6 @@ class Prompter:
         notes = [f"This model's chat template ignores dataset.template_args {unused}."] if unused else []
         return notes + [f"{note} (prompts affected: {len(ids):,})." for note, ids in self._affected.items()]
 
-    def overflows(self, conversation: Conversation, tokens: int) -> bool:
-        """Whether the first prompt is clearly more than this many tokens, found without making it."""
-        if (self._config.context_tokens or 0) > tokens:
-            return True
-        if conversation.characters < PIECE:
-            return False
-        return self._is_over(self._template.render(self._opening(conversation)), tokens)
-
     def review(self, conversation: Conversation) -> None:
         """Note what the template leaves out of the first prompt."""
         chat = self._opening(conversation)
@@ -59,8 +51,9 @@ class Prompter:
 
     def unanswered_size(self, conversation: Conversation, turn: int, most: int) -> int:
         """The tokens of a turn's prompt if every answer before it is empty, or `most` if that is fewer."""
-        text = self._template.render(self._chat(conversation, [""] * turn))
-        return most if self._is_over(text, most) else min(len(self._tokenize(text)), most)
+        if (self._config.context_tokens or 0) > most:
+            return most
+        return self._size(self._chat(conversation, [""] * turn), most)
 
     def encode(self, conversation: Conversation, answers: Sequence[Sequence[int]] = ()) -> list[int]:
         """The prompt of turn `len(answers)`, given the model's output ids for the turns before it."""
@@ -143,11 +136,13 @@ class Prompter:
                 break
         return ids[len(head) :]
 
-    def _is_over(self, text: str, tokens: int) -> bool:
-        """A tokenizer needs hundreds of bytes for each token, so a long text is counted in pieces."""
+    def _size(self, chat: Chat, most: int) -> int:
+        """A tokenizer needs hundreds of bytes for each token, so a long text is first counted in pieces."""
+        text = self._template.render(chat)
         pieces = (text[start - PIECE : start] for start in range(PIECE, len(text), PIECE))
         sizes = (len(self._tokenize(piece)) - 2 * SEAM_TOKENS for piece in pieces)
-        return any(size > tokens for size in accumulate(sizes))
+        is_over = any(size > most for size in accumulate(sizes))
+        return most if is_over else min(len(self._tokenize(text)), most)
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -181,7 +176,7 @@ class Prompter:
         text = filler(conversation.prompt_id, words=tokens)
 
         def length(characters: int) -> int:
-            return len(self._tokenize(self._template.render(self._opening(conversation, text[:characters]))))
+            return self._size(self._opening(conversation, text[:characters]), tokens + 1)
 
         if length(0) > tokens:
             self._affected["A prompt over dataset.context_tokens stays whole"].add(conversation.prompt_id)

@@ -110,7 +110,8 @@ def _conversation(row: Any, number: int, finder: PromptFinder, config: DatasetCo
         raise row
     if isinstance(row, str | list):
         # pandas writes a table's rows as bare lists too, so a note names these.
-        row, finder = {"prompt" if isinstance(row, str) else "list": row}, BARE[type(row)]
+        name = "prompt" if isinstance(row, str) else "list"
+        row, finder = {name: row}, PromptFinder([], [name])
     if not isinstance(row, dict):
         raise InvalidRowError(f"is {reprlib.repr(row)}, not a record or a text. Remove it")
     record = Record(row)
@@ -172,6 +173,3 @@ def _name(value: Any) -> str:
             f"has an id or category of over {MOST_NAME_CHARACTERS:,} characters. Shorten it"
         )
     return name
-
-
-BARE = {str: PromptFinder([], ["prompt"]), list: PromptFinder([], ["list"])}

@@ -25,16 +25,11 @@ class InvalidRowError(Exception):
 class _Number(float):
     """Remembers its spelling, since the ids 1.1 and 1.10 differ."""
 
-    spelling: str
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
-def _number(spelling: str) -> _Number:
-    number = _Number(spelling)
-    number.spelling = spelling
-    return number
-
-
-DECODER = json.JSONDecoder(parse_float=_number)
+DECODER = json.JSONDecoder(parse_float=_Number)
 
 
 def lines(stream: TextIO, location: str) -> Iterator[str]:
