@@ -112,10 +112,14 @@ class _Output(RequestKey):
 
 @dataclass(frozen=True, kw_only=True)
 class RequestRow(Timing, _Output):
-    # Only from a runner that stores no rounds but can count them. `rounds` leaves out the prefill.
+    # Only for a request whose rounds are counted, and not stored. `rounds` leaves out the prefill.
     rounds: int | None = None
     drafted: int | None = None
     accepted: int | None = None
+    counted_accepted: int | None = None  # without the last round
+    counted_depth: int | None = None
+    drafting_rounds: int | None = None
+    dropped_tokens: int = 0  # of its output, whose ids were not kept
     reused_tokens: int = 0
     prompt_text: str | None = None
     output_text: str | None = None

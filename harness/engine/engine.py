@@ -45,6 +45,8 @@ class Engine:
     rounds of a full batch: they capture no smaller one. A capture that runs out of memory raises.
     """
 
+    round_class = Round
+
     def __init__(
         self,
         target: Model,
@@ -75,7 +77,7 @@ class Engine:
         verifier = Verifier(target.backend, self.sampling, self.rule)
         clock = PhaseClock(target.device, profile)
         with torch.inference_mode():
-            self.round = Round(
+            self.round = self.round_class(
                 target, self.drafter, self.shape, verifier, clock, batch_size, self.max_length, shared
             )
         self._shares = shared is not None
@@ -131,6 +133,11 @@ class Engine:
         """A drafter's caches belong to the last engine that was built on it."""
         if _LEASES[self.drafter] is not self._lease:
             raise UserError("A newer engine has taken this engine's drafter. Give each its own drafter.")
+
+    def prefill(self, slot: int, request: Request, start: int) -> int:
+        """Put a request in a slot that already holds its first `start` tokens. Returns its first token."""
+        key = self.sampling.key(request.prompt_id, request.turn)
+        return self.round.prefill(slot, request.prompt_ids, start, key)
 
     def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]:
         """One round, with its one read back."""

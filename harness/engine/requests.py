@@ -71,6 +71,19 @@ class RoundRecord:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """What the metrics need of a request's output and rounds. docs/results-format.md defines each."""
+
+    dropped_tokens: int
+    rounds: int
+    drafted: int
+    accepted: int
+    counted_accepted: int
+    counted_depth: int
+    drafting_rounds: int
+
+
 @dataclass
 class Completion:
     request: Request
@@ -80,10 +93,33 @@ class Completion:
     output_ids: list[int] = field(default_factory=list)
     finish_reason: str = ""  # "stop" or "length"
     rounds: list[RoundRecord] = field(default_factory=list)
+    prompt_tokens: int = 0  # which outlasts the prompt's ids, where those are dropped
+    counts: Counts | None = None  # in the place of `output_ids` and `rounds`
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = self.prompt_tokens or len(self.request.prompt_ids)
+
+    def condense(self) -> None:
+        """Keep only the counts."""
+        rounds = self.rounds
+        self.counts = self.counts or Counts(
+            len(self.output_ids),
+            len(rounds),
+            sum(record.drafted for record in rounds),
+            sum(record.accepted for record in rounds),
+            sum(record.accepted for record in rounds[:-1]),
+            sum(record.depth for record in rounds[:-1]),
+            sum(record.drafted > 0 for record in rounds),
+        )
+        self.output_ids, self.rounds = [], []
+
+    @property
+    def output_tokens(self) -> int:
+        return self.counts.dropped_tokens if self.counts else len(self.output_ids)
 
     @property
     def length(self) -> int:
-        return len(self.request.prompt_ids) + len(self.output_ids)
+        return self.prompt_tokens + len(self.output_ids)
 
     @property
     def decode_s(self) -> float:

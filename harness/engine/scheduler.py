@@ -1,7 +1,6 @@
 """Continuous batching: which request is in which slot, and when each ends."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -13,7 +12,6 @@ from harness.engine.model import Model
 from harness.engine.probe import non_finite
 from harness.engine.requests import Completion, Request, RoundRecord
 from harness.engine.round import Outcome, Round
-from harness.engine.sampling import Sampling
 from harness.engine.tree import Shape
 from harness.errors import UserError
 
@@ -26,11 +24,11 @@ class Schedulable(Protocol):
     target: Model
     drafter: Drafter
     shape: Shape
-    sampling: Sampling
     round: Round
     batch_size: int
     max_length: int
 
+    def prefill(self, slot: int, request: Request, start: int) -> int: ...
     def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]: ...
     def release(self, slot: int, length: int) -> None: ...
     def reset(self) -> None: ...
@@ -53,7 +51,8 @@ class Scheduler:
         share_prefixes: bool = False,
     ) -> None:
         self._engine, self._follow_up, self._share_prefixes = engine, follow_up, share_prefixes
-        self._waiting = deque(requests)
+        self._requests = iter(requests)  # read one ahead, so that a large dataset can be streamed
+        self._waiting = next(self._requests, None)
         self._next_turns: dict[int, Request] = {}
         self._running: dict[int, Completion] = {}
         self._cached: dict[int, list[int]] = {}
@@ -78,18 +77,22 @@ class Scheduler:
     def _admit(self, slot: int) -> Completion:
         engine = self._engine
         reuse = self._share_prefixes or slot in self._next_turns
-        request = self._next_turns.pop(slot, None) or self._waiting.popleft()
+        request = self._next_turns.pop(slot, None) or self._take()
         self._check(request)
         prompt = request.prompt_ids
         # A drafter's entry may pair a position with the token after it, so the last shared one runs again.
         start = max(0, _shared_length(prompt, self._cached.get(slot, [])) - 1) if reuse else 0
-        key = engine.sampling.key(request.prompt_id, request.turn)
         began = now(engine.target.device)
-        first = engine.round.prefill(slot, prompt, start, key)
+        first = engine.prefill(slot, request, start)
         completion = Completion(request, slot, start, now(engine.target.device) - began)
         self._running[slot] = completion
         self._emit(completion, [first])
         return completion
+
+    def _take(self) -> Request:
+        request, self._waiting = self._waiting, next(self._requests, None)
+        assert request
+        return request
 
     def _round(self) -> list[Completion]:
         engine = self._engine

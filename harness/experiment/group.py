@@ -8,6 +8,7 @@ from harness.errors import UserError
 from harness.experiment import memory
 from harness.experiment.jobs import Job, runner_class, target_key
 from harness.experiment.loader import Loader, Parts
+from harness.experiment.retention import Retention
 from harness.experiment.saved import Conversations, SavedProgress
 from harness.runners import Runner
 from harness.timing import take_turns
@@ -37,6 +38,7 @@ class Member:
         self.job, self.parts, self.meter = parts.job, parts, memory.Meter(parts.target.device, others)
         with self.meter.building():
             self.runner: Runner = runner_class(self.job.cell)(parts, **self.job.cell.runner.options)
+        self.decodes = self.runner.decodes
         self.ended: Conversations = {}
         self.error: Exception | None = None
 
@@ -63,12 +65,16 @@ class Member:
     def _repeat(self, repeat: int) -> Iterator[float]:
         """Tokens left unused by an early stop count as done, to keep sampled cells on one prompt."""
         prompts, limit = self.parts.prompts, self.job.cell.max_new_tokens
-        requests = [each for each in prompts.first_turns if (repeat, each.prompt_id) not in self.ended]
-        if not requests:
+        retention = None if self.runner.keep_tokens is None else Retention(self.runner.keep_tokens)
+        for (each, _), restored in self.ended.items():
+            if retention and each == repeat:
+                retention.add(restored)
+        ids = [id_ for id_ in prompts.conversations if (repeat, id_) not in self.ended]
+        if not ids:
             return
         if self.runner.remembers:  # It catches up first, and the saved conversations keep their own times.
-            requests = prompts.first_turns
-        skipped = prompts.conversations.keys() - {each.prompt_id for each in requests}
+            ids = list(prompts.conversations)
+        skipped = prompts.conversations.keys() - ids
         unused = limit * sum(len(self.ended[repeat, id_]) for id_ in skipped)
         next_turn, turns = prompts.follow_up(), defaultdict(list)
 
@@ -76,10 +82,12 @@ class Member:
             id_ = completion.request.prompt_id
             turns[id_].append(completion)
             if (request := next_turn(completion)) is None:
-                self.ended.setdefault((repeat, id_), turns.pop(id_))
+                ended = turns.pop(id_)
+                if self.ended.setdefault((repeat, id_), ended) is ended and retention:
+                    retention.add(ended)
             return request
 
-        steps, emitted = self.runner.steps(requests, follow_up), 0
+        steps, emitted = self.runner.steps(map(prompts.request, ids), follow_up), 0
         while True:
             yield (emitted + unused) / (prompts.count * limit)
             with self.meter.working():
@@ -87,7 +95,7 @@ class Member:
             if step is None:
                 return
             emitted = step.emitted
-            unused += sum(limit - len(completion.output_ids) for completion in step.finished)
+            unused += sum(limit - completion.output_tokens for completion in step.finished)
 
 
 class Group:
@@ -123,7 +131,7 @@ class Group:
             return {member.job.fingerprint: member.ended for member in members if not member.error}
 
         if saved:
-            saved.restore({member.job.fingerprint: member.parts.prompts for member in members}, healthy())
+            saved.restore({m.job.fingerprint: m.parts.prompts for m in members if m.decodes}, healthy())
         try:
             for member, share in take_turns(
                 {m: m.steps(self.members.get(m.job.baseline, m)) for m in members}

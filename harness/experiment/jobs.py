@@ -10,7 +10,7 @@ from harness.engine import Shape
 from harness.engine.checkpoint import check_files
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import plugins
-from harness.experiment.inputs import Inputs
+from harness.experiment.inputs import Inputs, reads_answers
 from harness.experiment.names import name_cells
 from harness.workloads import Workload
 
@@ -49,8 +49,8 @@ def make_jobs(sweep: Sweep, inputs: Inputs | None = None) -> list[Job]:
         settled.setdefault(cell.identity, (cell, shape, obstacle))
 
     cells = [cell for cell, _, _ in settled.values()]
-    sources = [source for c in cells for source in ((c.model.path, c.model.revision), (c.drafter_path, None))]
-    for path, revision in dict.fromkeys(sources):
+    targets = [(cell.model.path, cell.model.revision) for cell in cells if not reads_answers(cell)]
+    for path, revision in dict.fromkeys([*targets, *((cell.drafter_path, None) for cell in cells)]):
         if path:
             check_files(path, revision)
     for cell in {(c.strategy.target, c.drafter_path): c for c in cells if c.drafter_path}.values():

@@ -36,9 +36,15 @@ def all_notes(parts: Parts, own: Sequence[str]) -> list[str]:
 
 
 def measured(
-    parts: Parts, result: Measurement, verdict: LosslessVerdict, baselines: Sequence[Sequence[Completion]]
+    parts: Parts,
+    result: Measurement,
+    verdict: LosslessVerdict | None,
+    baselines: Sequence[Sequence[Completion]],
 ) -> CellRecord:
-    """`baselines` are the completions of a baseline that took turns with it, or empty."""
+    """`baselines` are the completions of a baseline that took turns with it, or empty.
+
+    Without a `verdict` the runner did not decode the output, so it has no times either.
+    """
     job, target, prompts = parts.job, parts.target, parts.prompts
     notes = all_notes(parts, result.notes)
     if skipped := prompts.total - len(result.completions[0]):
@@ -48,20 +54,31 @@ def measured(
         )
     if job.shape and job.shape.depth != job.cell.draft_length:
         notes.append(f"The tree ends at depth {job.shape.depth}, short of draft_length.")
+    whole = [each.request.prompt_id for each in result.completions[0] if not each.counts]
+    if len(whole) < len(result.completions[0]):
+        notes.append(
+            f"Rounds and output are kept for a random {len(whole):,} of {len(result.completions[0]):,} "
+            "requests. Repetition and acceptance by depth, node and context come from those, and the other "
+            "figures from all. Raise runner.keep_tokens to keep more."
+        )
     facts = replace(
         _settings(job),
         dtype=str(target.dtype).removeprefix("torch."),
         device=target.device.type,
-        reason=verdict.reason,
         notes=notes,
-        lossless=verdict.lossless,
-        lossless_tokens=verdict.tokens,
-        lossless_p=verdict.p,
         skipped_prompts=skipped,
         **result.facts,
     )
-    ids = list(prompts.conversations)
-    samples = {ids[len(ids) * index // SAMPLES] for index in range(SAMPLES)}
+    if verdict:
+        facts = replace(
+            facts,
+            reason=verdict.reason,
+            lossless=verdict.lossless,
+            lossless_tokens=verdict.tokens,
+            lossless_p=verdict.p,
+        )
+    ids = list(dict.fromkeys(whole))
+    samples = {ids[len(ids) * index // SAMPLES] for index in range(SAMPLES) if ids}
     requests: list[RequestRow] = []
     rounds: list[RoundRow] = []
     for place, completion in _placed(result.completions):
@@ -71,14 +88,15 @@ def measured(
         requests.append(
             RequestRow(
                 **place,
-                **_timing(completion),
+                **(_timing(completion) if verdict else {}),
+                **(asdict(completion.counts) if completion.counts else {}),
                 category=conversation.category,
-                prompt_tokens=len(completion.request.prompt_ids),
+                prompt_tokens=completion.prompt_tokens,
                 output_ids=completion.output_ids,
                 finish_reason=completion.finish_reason,
                 reused_tokens=completion.reused_tokens,
                 prompt_text=conversation.turns[place["turn"]] if sample else None,
-                output_text=text if job.cell.keep_text else None,
+                output_text=text if job.cell.keep_text and not completion.counts else None,
                 output_pieces=_pieces(target.tokenizer, completion.output_ids) if sample else None,
             )
         )
@@ -87,6 +105,8 @@ def measured(
                 target.tokenizer.decode([record.rejected]) if sample and record.rejected is not None else None
             )
             seen = {name: value for name, value in vars(record).items() if name != "began"}
+            if not verdict:  # With no clock to disturb, a runner may take more requests at once than asked.
+                seen |= {"seconds": None, "live": min(record.live, job.cell.batch_size)}
             rounds.append(RoundRow(**place, **seen, round=index, rejected_text=shown))
     pairs = [
         PairRow(
@@ -97,7 +117,9 @@ def measured(
         )
         for place, completion in _placed(baselines)
     ]
-    return CellRecord(facts, _resolved_config(job), requests, rounds, pairs, verdict.divergences)
+    return CellRecord(
+        facts, _resolved_config(job), requests, rounds, pairs, verdict.divergences if verdict else ()
+    )
 
 
 def drafter_options(cell: Cell) -> dict[str, Any]:

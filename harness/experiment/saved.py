@@ -41,15 +41,14 @@ class SavedProgress:
         return next((set(content) for _, content in self._files() if fingerprint in content), ())
 
     def restore(self, prompts: Mapping[str, Prompts], cells: Mapping[str, Conversations]) -> None:
-        """Add to `cells` what was saved for all of them together."""
+        """Add to `cells` what was saved for all of them together. Those in `prompts` get their ids back."""
         self._keys, self._last = set(), time.monotonic()
-        first = {name: {r.prompt_id: r for r in each.first_turns} for name, each in prompts.items()}
         for path, content in self._files():
             if cells.keys() <= content.keys():
                 self._used.add(path)
                 for name, ended in cells.items():
                     for key, turns in content[name]:
-                        ended[key] = _with_prompts(turns, first[name][key[1]], prompts[name])
+                        ended[key] = _with_prompts(turns, prompts[name]) if name in prompts else turns
                         self._keys.add(key)
 
     def save(self, cells: Mapping[str, Conversations]) -> None:
@@ -82,7 +81,8 @@ def _without_prompt(turn: Completion) -> Completion:
     return replace(turn, request=replace(turn.request, prompt_ids=[]))
 
 
-def _with_prompts(turns: list[Completion], request: Request | None, prompts: Prompts) -> list[Completion]:
+def _with_prompts(turns: list[Completion], prompts: Prompts) -> list[Completion]:
+    request: Request | None = prompts.request(turns[0].request.prompt_id)
     follow_up = prompts.follow_up()
     for turn in turns:
         turn.request = request or turn.request

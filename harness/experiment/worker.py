@@ -140,6 +140,8 @@ class Worker:
                 result.notes += [
                     f"Its baseline: {note}" for note in baseline.notes if note not in result.notes
                 ]
+            if not member.decodes:
+                return records.measured(member.parts, result, None, [])
             pairs = baseline.completions if paired and result is not baseline else []
             return records.measured(member.parts, result, _judge(member, result, baseline), pairs)
         except Exception as error:

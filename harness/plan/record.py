@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from harness.engine import Commit, Completion, Drafter, Frontier, Model, Ranking
+from harness.engine.transcript import commit_prompt, tapped_states
 from harness.engine.tree import Level
 from harness.errors import UserError
 from harness.plan.ranks import UNRANKED, RankedTurn
 from spec_kernels import Layout
-
-PROMPT_CHUNK = 512
 
 
 @torch.inference_mode()
@@ -64,23 +63,9 @@ def _record_batch(
 def _observe_prompt(target: Model, drafter: Drafter, slot: int, completion: Completion) -> Tensor:
     """Commit the prompt to the drafter, and return the target's features [S, F] along the output."""
     ids, size = [*completion.request.prompt_ids, *completion.output_ids], len(completion.request.prompt_ids)
-    if drafter.taps:
-        chunks = target.passes(ids[:-1], len(ids) - 1, drafter.taps)
-        features = torch.cat([chunk.features[0] for chunk in chunks])
-    else:
-        features = torch.zeros(len(ids) - 1, 0, dtype=target.dtype, device=target.device)
+    features = tapped_states(target, ids[:-1], drafter.taps)
     commit_prompt(drafter, slot, ids[: size + 1], features[:size])
     return features[size:].clone()
-
-
-def commit_prompt(drafter: Drafter, slot: int, ids: Sequence[int], features: Tensor) -> None:
-    """Tell a drafter of a prompt and its first output token, as prefill does."""
-    tokens = torch.tensor([ids], device=features.device)
-    for begin in range(0, len(features), PROMPT_CHUNK):
-        end = min(begin + PROMPT_CHUNK, len(features))
-        slots, starts, counts = tokens.new_tensor([[slot], [begin], [end - begin]])
-        own, following = tokens[:, begin:end], tokens[:, begin + 1 : end + 1]
-        drafter.observe(Commit(slots, starts, counts, own, following, features[None, begin:end], None, begin))
 
 
 def _roll_out(

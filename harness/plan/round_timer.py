@@ -13,7 +13,7 @@ from harness.engine.clock import now
 from harness.engine.graphs import Capture, CudaCapture
 from harness.engine.round import drafter_capacity
 from harness.engine.shapes import sparse
-from harness.plan.record import commit_prompt
+from harness.engine.transcript import commit_prompt
 
 
 class Setting(NamedTuple):

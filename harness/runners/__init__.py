@@ -1,7 +1,7 @@
 """The ways to run a cell. A sweep reaches one through its config's `_target_`; see docs/runners.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness.config import Cell
@@ -22,6 +22,10 @@ class Runner(ABC):
 
     remembers: bool = False
     """Whether a request's result depends on the requests before it."""
+    decodes: bool = True
+    """False where the output is given to it. Then its cells have neither times nor a verdict."""
+    keep_tokens: int | None = None
+    """The output tokens beyond which a repeat keeps only counts of some requests. Not where it `decodes`."""
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -38,7 +42,7 @@ class Runner(ABC):
         """The target that its cells share: a `Model`, or what prompts and verdicts can use as one."""
 
     @abstractmethod
-    def steps(self, requests: Sequence[Request], follow_up: FollowUp) -> Iterator[StepResult]:
+    def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         """One repeat. Other cells run between its steps, so its clocks must run only inside them."""
 
     @abstractmethod

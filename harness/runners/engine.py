@@ -1,7 +1,7 @@
 """`runner=engine`: our own loop, a round at a time."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from harness.config import Cell
@@ -37,7 +37,7 @@ class EngineRunner(Runner):
             model.path, model.dtype, cell.device, cell.backend, model.revision, model.trust_remote_code
         )
 
-    def steps(self, requests: Sequence[Request], follow_up: FollowUp) -> Iterator[StepResult]:
+    def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         if self.remembers and (drafter := self.parts.new_drafter()):
             self.engine.replace_drafter(drafter)
         scheduler = Scheduler(self.engine, requests, follow_up)

@@ -1,7 +1,7 @@
 """`runner=transformers`: one call of its `generate` for each request, on the model as it loads it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -123,7 +123,7 @@ class TransformersRunner(Runner):
             model.path, DTYPES.get(model.dtype), device, model.revision, model.trust_remote_code
         )
 
-    def steps(self, requests: Sequence[Request], follow_up: FollowUp) -> Iterator[StepResult]:
+    def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         emitted = 0
         for first in requests:
             request: Request | None = first
