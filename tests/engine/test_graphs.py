@@ -30,6 +30,9 @@ class Tape(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with self:  # `bool(tensor)` and its like show what they do only in their parts.
+            if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                return result
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
             func.tags
         ) and not by_index(func, args):

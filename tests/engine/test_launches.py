@@ -1,5 +1,7 @@
 """What a round would launch and compile on a GPU, found without one."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from spec_kernels import Backend
 from strategies.draft import DraftModel
 from strategies.ngram import NGram
 from tests.engine.launches import as_on_a_gpu, eagle3, launches
-from tests.tiny import random_model
+from tests.tiny import TARGET, random_model
 
 triton = pytest.importorskip("triton")
 
@@ -73,13 +75,16 @@ def variants(monkeypatch):
         ("ngram", shapes.sparse(6, 20), None),
         ("ngram", shapes.chain(5), Sampling(1.0, top_k=2)),
         ("draft", shapes.sparse(3, 6), Sampling(1.0, top_p=0.9)),
+        ("eagle3", shapes.dynamic(3, 20), None),
+        ("eagle3", shapes.chain(4), Sampling(1.0, top_k=9)),
     ],
 )
 def test_nothing_compiles_after_the_warm_up(variants, tmp_path, strategy, shape, sampling):
     """n-gram's tree changes size from round to round. Sizes are multiples of 16, as a real model's are."""
-    path = random_model(tmp_path, head_dim=16, max_position_embeddings=512)
-    target = load_model(path, "float32", "cpu", "triton")
-    drafter = NGram(target) if strategy == "ngram" else DraftModel(target, path)
+    sizes = {"head_dim": 16, "max_position_embeddings": 512}
+    path = random_model(tmp_path, "mixtral" if strategy == "draft" else "llama", **sizes)
+    target = load_model(TARGET if strategy == "eagle3" else path, "float32", "cpu", "triton")
+    drafter = {"ngram": NGram, "draft": partial(DraftModel, path=path), "eagle3": eagle3}[strategy](target)
     engine = Engine(target, drafter, shape, sampling, batch_size=2, max_length=400)
     engine.warm_up(Request("warm", [1, 2, 3], 8))
     warm = set(variants)
