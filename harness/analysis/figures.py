@@ -31,9 +31,11 @@ STYLE = {"font.size": 8, "axes.titlesize": 9, "axes.linewidth": 0.6, "pdf.fontty
 # name: x, y, and the distinct values of x that make the figure worth drawing
 SWEPT = {
     "speedup_by_draft_length": ("draft_length", "speedup", 1),
+    "end_to_end_by_draft_length": ("draft_length", "end_to_end_speedup", 2),
     "accepted_length_by_draft_length": ("draft_length", "accepted_length", 1),
     "speedup_by_tree_size": ("nodes", "speedup", 2),
     "speedup_by_batch_size": ("batch_size", "speedup", 2),
+    "end_to_end_by_batch_size": ("batch_size", "end_to_end_speedup", 2),
     "speedup_by_temperature": ("temperature", "speedup", 2),
 }
 Plot = Callable[[Frames, Axes], Axes]
@@ -82,9 +84,9 @@ def draw(results: Frames) -> Iterator[tuple[str, Figure]]:
         yield "plan_frontier", _figure(plots.frontier, {"": results}, rows)
         yield "plan_break_even", _figure(plots.break_even, {"": results}, rows)
     if rows := few.summary["speedup"].count():
-        yield "speedup_by_strategy", _figure(plots.speedup, {"": few}, rows)
+        yield "speedup_by_strategy", _figure(plots.speedup, {"": few}, 1.2 * rows)
     if (all_rows := results.summary["speedup"].count()) > rows:
-        yield "speedup_by_cell", _figure(plots.speedup, {"": results}, all_rows)
+        yield "speedup_by_cell", _figure(plots.speedup, {"": results}, 1.2 * all_rows)
     if rows := len(few.summary.dropna(subset=["target_share", "round_s"])):
         yield "time_split", _figure(plots.time_split, {"": few}, rows)
     for name, (x, y, least) in SWEPT.items():

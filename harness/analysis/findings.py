@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.frames import Frames
-from harness.analysis.intervals import FEWEST_CONVERSATIONS
-from harness.analysis.labels import full_labels, is_lossy
-from harness.analysis.ranking import contenders, sound
+from harness.analysis.labels import full_labels, is_lossy, on_recorded_answers
+from harness.analysis.metrics import BOUNDED, FEWEST_CONVERSATIONS
+from harness.analysis.ranking import RANKED_BY, contenders, sound
 
 HIGH_REPETITION = 0.3
 LOW_OCCUPANCY = 0.8
@@ -28,44 +28,58 @@ class Finding:
 
 def findings(results: Frames) -> list[Finding]:
     """One finding for each setting that has a measured cell."""
-    groups = results.summary[results.summary["status"] == "ok"].groupby("setting", sort=False)
-    return [Finding(setting, *_verdict(results, group)) for setting, group in groups]
+    found = []
+    for setting, group in results.summary[results.summary["status"] == "ok"].groupby("setting", sort=False):
+        headline, detail = _verdict(results, group)
+        lossy = _listed(list(group["label"][is_lossy(group)]))
+        details = (detail, _disagreement(group), lossy and f"Lossy cells are not ranked: {lossy}.")
+        found.append(Finding(setting, headline, " ".join(filter(None, details))))
+    return found
 
 
 def _verdict(results: Frames, group: pd.DataFrame) -> tuple[str, str]:
+    """By the end-to-end speed-up, which is what a user waits for."""
     ranked = contenders(group)
     speculative = ranked[ranked["strategy"] != "baseline"]
-    lossy = _listed(list(group["label"][is_lossy(group)]))
-    aside = f" Lossy cells are not ranked: {lossy}." if lossy else ""
-    if group["tokens_per_s"].isna().all() and len(untimed := sound(group).query("acceptance_rate.notna()")):
+    if group["tokens_per_s"].isna().all() and len(untimed := sound(group).dropna(subset="acceptance_rate")):
         best = next(untimed.itertuples())
-        figure = f"{best.accepted_length:.2f} tokens a round ({_bounds(best, 'accepted_length')})"
-        return f"{best.label} accepts most: {figure}.", f"Nothing was timed, so it may not be fastest.{aside}"
+        bounds = _bounds(best.accepted_length_low, best.accepted_length_high)
+        figure = f"{best.accepted_length:.2f} tokens a round ({bounds})"
+        return f"{best.label} accepts most: {figure}.", "Nothing was timed, so it may not be fastest."
     if speculative.empty:
-        return "No lossless speculative cell was timed.", aside.strip()
-    best = next(speculative.itertuples())
-    figure = f"{best.speedup:.2f}x the baseline ({_bounds(best, 'speedup')})"
-    if pd.isna(best.speedup_low):
-        return f"{best.label} ran at {figure}.", f"There are too few samples to rank cells.{aside}"
-    if (speculative["speedup_high"] < 1).all():
-        return "Plain decoding is fastest.", f"The nearest is {best.label}, at {figure}.{aside}"
-    if best.speedup_low <= 1:
-        surely = _listed(list(speculative["label"][speculative["speedup_low"] > 1]))
-        if not surely:
-            return (
-                "No cell is clearly faster than plain decoding.",
-                f"The best is {best.label}, at {figure}.{aside}",
-            )
-        return f"{best.label} leads, but not surely: {figure}.", f"Clearly above 1: {surely}.{aside}"
-    tied = _listed(list(ranked["label"][ranked["standing"] == "tied"]))
-    if tied:
-        return f"{best.label} leads: {figure}.", f"It cannot be told apart from {tied}.{aside}"
+        return "No lossless speculative cell was timed.", ""
+    best, (value, low, high) = speculative.iloc[0], (speculative[RANKED_BY + end] for end in BOUNDED)
+    bounds = _bounds(low.iloc[0], high.iloc[0])
+    figure = f"{value.iloc[0]:.2f}x the baseline end to end ({bounds}), and {best.speedup:.2f}x decoding"
+    if pd.isna(low.iloc[0]):
+        return f"{best.label} ran at {figure}.", "There are too few samples to rank cells."
+    if (high < 1).all():
+        return "Plain decoding is fastest.", f"The nearest is {best.label}, at {figure}."
+    if not (low > 1).any():
+        return "No cell is clearly faster than plain decoding.", f"The best is {best.label}, at {figure}."
+    if low.iloc[0] <= 1:
+        surely = _listed(list(speculative["label"][low > 1]))
+        return f"{best.label} leads, but not surely: {figure}.", f"Clearly above 1: {surely}."
+    if tied := _listed(list(ranked["label"][ranked["standing"] == "tied"])):
+        return f"{best.label} leads: {figure}.", f"It cannot be told apart from {tied}."
     if len(ranked) < 2 or ranked["strategy"].iloc[1] == "baseline":
-        return f"{best.label} is fastest: {figure}.", aside.strip()
+        return f"{best.label} is fastest: {figure}.", ""
     second = ranked.iloc[1]
-    lead = results.compare(best.cell, second["cell"])
-    margin = f"{lead.value:.2f}x that of the next, {second['label']} ({_between(lead.low, lead.high)})"
-    return f"{best.label} is fastest: {figure}.", f"Its speed-up is {margin}.{aside}"
+    lead = results.compare(best.cell, second["cell"], RANKED_BY)
+    margin = f"{lead.value:.2f}x that of the next, {second['label']} ({_bounds(lead.low, lead.high)})"
+    return f"{best.label} is fastest: {figure}.", f"Its speed-up is {margin}."
+
+
+def _disagreement(group: pd.DataFrame) -> str:
+    """Names a cell that only decodes fastest, and those that prefill takes to the other side of 1."""
+    cells = contenders(group).sort_values("speedup", ascending=False)
+    overtaken = (cells["speedup"] == cells["speedup"].max()) & (cells[RANKED_BY] < cells[RANKED_BY].max())
+    crossed = (cells["speedup"] - 1) * (cells[RANKED_BY] - 1) < 0
+    named = [
+        f"{cell.label} ({cell.speedup:.2f}x decoding, {cell.end_to_end_speedup:.2f}x end to end)"
+        for cell in cells[(overtaken | crossed) & (cells["strategy"] != "baseline")].itertuples()
+    ]
+    return f"The two figures disagree, because of prefill, for {_listed(named, 3)}." if named else ""
 
 
 def warnings(results: Frames) -> list[str]:
@@ -87,6 +101,11 @@ def notes(results: Frames) -> list[str]:
         .drop_duplicates(["cell", "note"])
     )
     recorded = [f"{note} ({_names(group, cells)})" for note, group in noted.groupby("note", sort=False)]
+    if len(rows := cells[cells["runner_options"].map(on_recorded_answers)]):
+        recorded.append(
+            "Measured on recorded answers: acceptance is of the dataset's text, which the target itself "
+            f"may not write ({_names(rows, cells)})."
+        )
     # A later group of cells, or a resumed sweep, times the baseline anew.
     ratio = cells["baseline_tokens_per_s"] / cells["baseline"].map(cells.set_index("cell")["tokens_per_s"])
     if len(rows := cells[(ratio - 1).abs() > 1e-9]):
@@ -137,6 +156,11 @@ def _doubts(cells: pd.DataFrame) -> Iterator[str]:
     if len(rows := timed[timed["speedup_low"].isna()]):
         remedy = "Raise dataset.limit." if rows["conversations"].min() < FEWEST_CONVERSATIONS else TOO_FEW
         yield f"No interval for the speed-up of {names(rows)}: too few independent samples. {remedy}"
+    elif len(rows := timed[timed[f"{RANKED_BY}_low"].isna()]):
+        yield (
+            f"No end-to-end interval for {names(rows)}: one batch of prefills is a single sample. "
+            "Raise dataset.limit above batch_size, or else repeats."
+        )
     elif len(rows := speculative[speculative["conversations"] < FEW_CONVERSATIONS]):
         yield f"Few conversations ({rows['conversations'].min():.0f}): intervals are rough. Use more prompts."
     if len(rows := timed[~timed["interleaved"]]):
@@ -151,11 +175,7 @@ def _names(rows: pd.DataFrame, cells: pd.DataFrame) -> str:
     return "every cell" if len(rows) == len(cells) > 1 else _listed(list(rows["name"]))
 
 
-def _bounds(row: Any, metric: str) -> str:
-    return _between(getattr(row, f"{metric}_low"), getattr(row, f"{metric}_high"))
-
-
-def _between(low: float, high: float) -> str:
+def _bounds(low: float, high: float) -> str:
     return "no interval" if pd.isna(low) else f"95% interval {low:.2f} to {high:.2f}"
 
 

@@ -60,15 +60,17 @@ class Frames:
         ranked = ranking.sound(self.summary)
         return self.select(cell=ranked.drop_duplicates(["setting", "strategy"])["cell"])
 
-    def compare(self, first: str, second: str) -> Interval:
+    def compare(self, first: str, second: str, metric: str = "speedup") -> Interval:
         """The first cell's speed-up over the second's. They cannot be told apart if the interval holds 1."""
+        if metric not in metrics.SPEEDUPS:
+            raise UserError(f"Cannot compare by {metric!r}. Choose from: {', '.join(metrics.SPEEDUPS)}.")
         totals = dict(iter(self.conversations.groupby("cell")))
         for cell in (first, second):
             if cell not in totals:
                 raise UserError(f"No measured cell is named {cell!r}. Choose from: {', '.join(totals)}.")
         if self.summary.set_index("cell").loc[[first, second], "dataset_hash"].nunique() > 1:
             raise UserError(f"{first} and {second} ran on different prompts. Compare cells of one dataset.")
-        return ranking.speedup_ratio(totals[first], totals[second])
+        return ranking.speedup_ratio(totals[first], totals[second], metric)
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         names = self.summary[["cell", "strategy", "label"]]

@@ -18,9 +18,7 @@ TAIL = 0.025
 Z = float(special.ndtri(1 - TAIL))
 MOST_UNITS = 500  # more conversations are resampled in this many groups, which bounds time and memory
 STRETCHES = 8
-FEWEST_STRETCHES, FEWEST_CONVERSATIONS = 5, 3  # for an interval of times
-# A conversation's slices of decoding: [slices, 3], as when each began, its seconds and its rounds.
-Slices = np.ndarray
+Slices = np.ndarray  # [slices, 3]: when each began, its seconds, and its work in any unit
 
 
 class Interval(NamedTuple):
@@ -64,26 +62,26 @@ def share_interval(hits: ArrayLike, trials: ArrayLike) -> Interval:
     return Interval(value, float(low), float(high))
 
 
-def timing_reach(above: Sequence[Sequence[Slices]], below: Sequence[Sequence[Slices]]) -> float:
-    """The half-width that resampling over time gives the logarithm of a ratio of times, in closed form.
+def timing_reach(sides: Sequence[tuple[float, Slices]], fewest: int) -> float:
+    """The half-width that resampling over time gives a weighted sum of the sides' seconds, in closed form.
 
-    A slice pulls on the ratio by what it took beyond its side's mean for as many rounds. Pulls are summed
-    within stretches of the run, so noise that all sides met cancels.
+    A slice pulls on the sum by what it took beyond its side's mean for as much work. Pulls are summed within
+    stretches of the run, so noise that opposed sides both met cancels. NaN with too few moments to resample.
     """
     began, pulls = [], []
-    for sign, side in [(1, side) for side in above] + [(-1, side) for side in below]:
-        start, seconds, rounds = np.concatenate([*side, np.empty((0, 3))]).T
+    for weight, slices in sides:
+        start, seconds, work = slices.T
         if seconds.any():
             began.append(start)
-            pulls.append(sign * (seconds / seconds.sum() - rounds / rounds.sum()))
+            pulls.append(weight * (seconds - work * seconds.sum() / work.sum()))
     if not began:
         return 0.0
     count = min(STRETCHES, *(len(np.unique(start)) for start in began))
-    if count < FEWEST_STRETCHES or len(above[0]) < FEWEST_CONVERSATIONS:
+    if count < fewest:
         return math.nan
-    # Stretches hold equally many slices. Equal times would put a resumed run into two of them.
+    # Stretches hold equally many moments. Equal times would put a resumed run into two of them.
     start = np.concatenate(began)
-    stretches = np.searchsorted(np.quantile(start, np.arange(1, count) / count), start)
+    stretches = np.searchsorted(np.quantile(np.unique(start), np.arange(1, count) / count), start)
     return _widening(count) * math.hypot(*np.bincount(stretches, np.concatenate(pulls)))
 
 

@@ -32,6 +32,10 @@ def is_lossy(cells: pd.DataFrame) -> pd.Series:
     return (cells["verify"] == "typical") | (cells["lossless"] == "lossy")
 
 
+def on_recorded_answers(runner_options: str) -> bool:
+    return json.loads(runner_options).get("answers") == "recorded"
+
+
 def settings(cells: Sequence[Mapping[str, Any]]) -> list[str]:
     """For each cell, the parts of its setting that tell it from the others; empty if there is one setting."""
     by_name = {cell["cell"]: cell for cell in cells}
@@ -78,6 +82,8 @@ def label(cell: Mapping[str, Any]) -> str:
     """As in `eagle3 dynamic K=4 N=15`. It names another runner, and output that is not the target's."""
     text = " ".join(part for part in (cell["strategy"], _shape(cell), cell["variant"]) if part)
     remarks = [] if cell["runner"] == "engine" else [cell["runner"]]
+    if on_recorded_answers(cell["runner_options"]):
+        remarks.append("recorded answers")
     if cell["lossless"] == "fault":
         remarks.append("fault")
     elif cell["verify"] == "typical" or cell["lossless"] == "lossy":

@@ -1,7 +1,7 @@
 """Every metric, derived from the stored observations. docs/metrics.md defines the columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from harness.analysis.intervals import Interval, Slices, Z, ratio_interval, shar
 
 REQUEST = ["cell", "prompt_id", "turn", "repeat"]
 PHASES = ("draft", "target", "verify", "cache", "host")
-ESTIMATES = [
-    metric + end
-    for metric in ("acceptance_rate", "accepted_length", "speedup")
-    for end in ("", "_low", "_high")
-]
+SPEEDUPS = ("speedup", "end_to_end_speedup")
+BOUNDED = ("", "_low", "_high")
+ESTIMATES = [metric + end for metric in ("acceptance_rate", "accepted_length", *SPEEDUPS) for end in BOUNDED]
+# The fewest independent samples that give a speed-up an interval. A batch's prefills are one sample.
+FEWEST_CONVERSATIONS, FEWEST_ROUNDS, FEWEST_PREFILLS = 3, 5, 2
 
 
 class _Side(NamedTuple):
@@ -23,8 +23,23 @@ class _Side(NamedTuple):
 
     tokens: pd.Series
     seconds: pd.Series
-    slices: pd.Series
     variance: pd.Series
+    slices: pd.Series
+    prefills: pd.Series
+
+
+# For each speed-up, the columns of the cell's side and of its baseline's.
+_SIDES = {
+    "speedup": (["paired_tokens", "paired_s"], ["baseline_tokens", "baseline_s"]),
+    "end_to_end_speedup": (
+        ["paired_output_tokens", "paired_total_s"],
+        ["baseline_output_tokens", "baseline_total_s"],
+    ),
+}
+_NOISE = (
+    ["shared_variance", "slices", "prefills"],
+    ["baseline_variance", "baseline_slices", "baseline_prefills"],
+)
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -34,16 +49,23 @@ def repetition(ids: Sequence[int]) -> float:
 
 
 def annotate_requests(requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
-    lengths = requests["output_ids"].map(len).astype(int)
+    lengths = (requests["output_ids"].map(len) + requests["dropped_tokens"].fillna(0)).astype(int)
     # A prefill emits one token, unless the rounds show otherwise.
-    emitted = requests[REQUEST].join(rounds.groupby(REQUEST)["emitted"].sum(), on=REQUEST)["emitted"]
-    tokens = emitted.fillna(0).where(requests["cell"].isin(rounds["cell"].unique()), lengths - 1).astype(int)
+    emitted = requests[REQUEST].merge(rounds.groupby(REQUEST, as_index=False)["emitted"].sum(), "left")[
+        "emitted"
+    ]
+    tokens = emitted.fillna(0).mask(_roundless(requests, rounds), lengths - 1).astype(int)
     return requests.assign(
         output_tokens=lengths,
         tokens=tokens,
         tpot_s=_divide(requests["decode_s"], tokens),
         repetition=requests["output_ids"].map(repetition).astype(float),
     )
+
+
+def _roundless(requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.Series:
+    """The requests whose rounds were at most counted."""
+    return requests["rounds"].notna() | ~requests["cell"].isin(rounds["cell"].unique())
 
 
 def annotate_rounds(rounds: pd.DataFrame) -> pd.DataFrame:
@@ -63,10 +85,11 @@ def round_counts(rounds: pd.DataFrame) -> pd.DataFrame:
 
 def counts(cells: pd.DataFrame, requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
     """The same, and a row for each request without stored rounds. Only a chain's nodes are its depth."""
-    bare = requests[~requests["cell"].isin(rounds["cell"].unique())]
+    bare = requests[_roundless(requests, rounds)]
     chain = bare["cell"].isin(cells["cell"][cells["tree"] == "chain"])
     counted = bare[[*REQUEST, "rounds", "tokens"]].assign(
-        counted_accepted=bare["accepted"] * chain, counted_depth=bare["drafted"] * chain
+        counted_accepted=bare["counted_accepted"].fillna(bare["accepted"] * chain),
+        counted_depth=bare["counted_depth"].fillna(bare["drafted"] * chain),
     )
     return pd.concat([round_counts(rounds), counted.fillna(0)], ignore_index=True)
 
@@ -75,39 +98,50 @@ def conversation_totals(
     cells: pd.DataFrame, requests: pd.DataFrame, rounds: pd.DataFrame, pairs: pd.DataFrame
 ) -> pd.DataFrame:
     """One row per cell and conversation: the sums that pooled metrics and their intervals are made of."""
-    counted = counts(cells, requests, rounds).groupby(REQUEST).sum().drop(columns="tokens")
-    turns = _timings(requests).join(counted, on=REQUEST).assign(category=requests["category"])
+    counted = counts(cells, requests, rounds).drop(columns="tokens").groupby(REQUEST, as_index=False).sum()
+    turns = _timings(requests).assign(category=requests["category"]).merge(counted, "left", REQUEST)
     # A request's baseline is the timing that took turns with it, or else its baseline cell's.
     unpaired = cells[~cells["cell"].isin(pairs["cell"])]
     baselines = pd.concat([pairs.assign(output_tokens=pairs["tokens"] + 1), _baselines(unpaired, requests)])
     names = {"share_s": "s", "shared_variance": "variance"}
     baselines = _timings(baselines).set_index(REQUEST).rename(columns=names).add_prefix("baseline_")
-    turns = turns.join(baselines, on=REQUEST)
+    turns = turns.merge(baselines.reset_index(), "left", REQUEST)
     paired = turns["baseline_s"].notna() & turns["share_s"].notna()
-    turns = turns.assign(paired_tokens=turns["tokens"] * paired, paired_s=turns["share_s"].where(paired))
+    for name in ("tokens", "output_tokens", "share_s", "total_s"):
+        turns[f"paired_{names.get(name, name)}"] = turns[name].where(paired)
+    # A prefill is placed at its request's first round. Its work is the time that both sides took for it.
+    work = turns["prefill_s"] + turns["baseline_prefill_s"]
+    for side in ("", "baseline_"):
+        parts = zip(turns["slices"], turns.pop(f"{side}prefill_s"), work, strict=True)
+        rows = [
+            None if own is None or not both > 0 else np.array([[own[0, 0], s, both]])
+            for own, s, both in parts
+        ]
+        turns[f"{side}prefills"] = pd.Series(rows, turns.index, object)
     groups = turns.drop(columns=["turn", "repeat"]).groupby(["cell", "prompt_id", "category"])
     totals = groups.sum(numeric_only=True, min_count=1)
     whole = [name for name in totals if not name.endswith(("_s", "_variance"))]
     totals[whole] = totals[whole].fillna(0).astype(int)
-    for name in ("slices", "baseline_slices"):
-        parts = turns[name].to_numpy()
+    for name in ("slices", "prefills", "baseline_slices", "baseline_prefills"):
+        column = turns[name].to_numpy()
         totals[name] = pd.Series(
-            [_joined(parts[groups.indices[key]]) for key in totals.index], totals.index, object
+            [_joined(column[groups.indices[key]]) for key in totals.index], totals.index, object
         )
     return totals.reset_index()
 
 
 def _timings(requests: pd.DataFrame) -> pd.DataFrame:
     slices = requests[["slice_began", "slice_s", "slice_rounds"]].to_numpy()
-    return requests[[*REQUEST, "tokens", "output_tokens", "share_s", "shared_variance"]].assign(
+    return requests[[*REQUEST, "tokens", "output_tokens", "prefill_s", "share_s", "shared_variance"]].assign(
         wall_s=requests["prefill_s"] + requests["decode_s"],
+        total_s=requests["prefill_s"] + requests["share_s"],
         slices=pd.Series(
             [np.transpose([*row]) if row[0] else None for row in slices], requests.index, object
         ),
     )
 
 
-def _joined(parts: np.ndarray) -> Slices:
+def _joined(parts: Iterable[Slices | None]) -> Slices:
     return np.concatenate([np.empty((0, 3)), *(part for part in parts if isinstance(part, np.ndarray))])
 
 
@@ -117,25 +151,29 @@ def _baselines(cells: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
     return cells[["cell", "baseline"]].merge(timed.rename(columns={"cell": "baseline"}), on="baseline")
 
 
-def _sides(totals: pd.DataFrame) -> list[_Side]:
-    own = ("paired_tokens", "paired_s", "slices", "shared_variance")
-    baseline = ("baseline_tokens", "baseline_s", "baseline_slices", "baseline_variance")
-    return [_Side(*(totals[name] for name in names)) for names in (own, baseline)]
+def speedup(metric: str, first: pd.DataFrame, second: pd.DataFrame | None = None) -> Interval:
+    """One of SPEEDUPS from a cell's conversation totals, or that over another's on the same conversations."""
 
+    def sides(totals: pd.DataFrame) -> list[_Side]:
+        return [_Side(*(totals[name] for name in a + b)) for a, b in zip(_SIDES[metric], _NOISE, strict=True)]
 
-def speedup(first: pd.DataFrame, second: pd.DataFrame | None = None) -> Interval:
-    """A cell's speed-up from its conversation totals, or that over another's on the same conversations."""
-    sides = [_sides(first)] if second is None else [_sides(first), _sides(second)[::-1]]
-    fast, slow = zip(*sides, strict=True)
+    fast, slow = zip(sides(first), *([] if second is None else [sides(second)[::-1]]), strict=True)
     if not all(side.seconds.sum() for side in (*fast, *slow)):
         return Interval()
+    # A second more changes the ratio's logarithm by this much.
+    weighted = [(sign / side.seconds.sum(), side) for sign, part in ((-1, fast), (1, slow)) for side in part]
     # Format 1 has no slices. It kept the variance of the rounds that a batch shared instead.
-    shared = Z * math.sqrt(sum(side.variance.sum() / side.seconds.sum() ** 2 for side in (*fast, *slow)))
-    over_time = timing_reach([side.slices for side in slow], [side.slices for side in fast])
+    reaches = [Z * weight * math.sqrt(side.variance.sum()) for weight, side in weighted]
+    reaches.append(timing_reach([(weight, _joined(side.slices)) for weight, side in weighted], FEWEST_ROUNDS))
+    if metric == "end_to_end_speedup":
+        reaches.append(
+            timing_reach([(weight, _joined(side.prefills)) for weight, side in weighted], FEWEST_PREFILLS)
+        )
+    few = len(first) < FEWEST_CONVERSATIONS and any(map(len, first["slices"]))
     return ratio_interval(
         [*(side.tokens for side in fast), *(side.seconds for side in slow)],
         [*(side.seconds for side in fast), *(side.tokens for side in slow)],
-        math.hypot(shared, over_time),
+        math.nan if few else math.hypot(*reaches),
     )
 
 
@@ -146,7 +184,7 @@ def estimates(totals: pd.DataFrame, draft_length: float, repeats: int) -> list[f
     length = ratio_interval(totals["tokens"], totals["rounds"])
     longest = math.inf if math.isnan(draft_length) else max(draft_length + 1, length.value)
     length = Interval(length.value, *np.clip(length[1:], 1, longest))
-    return [*rate, *length, *speedup(totals)]
+    return [*rate, *length, *(value for metric in SPEEDUPS for value in speedup(metric, totals))]
 
 
 def estimate_groups(cells: pd.DataFrame, totals: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
@@ -169,16 +207,20 @@ def summarise(
     sums = totals.groupby("cell").sum(numeric_only=True, min_count=1)
     turns = requests.groupby("cell")
     passes = (1 / rounds["live"]).groupby(rounds["cell"]).sum()
-    grams = (requests["output_tokens"] - 3).clip(lower=0)
+    grams = (requests["output_tokens"] - 3).where(requests["repetition"].notna(), 0)
     repeated = (requests["repetition"] * grams).groupby(requests["cell"]).sum()
     phase_s = table[[f"{phase}_s" for phase in PHASES]].sum(axis=1)
     shares = {f"{phase}_share": _divide(table[f"{phase}_s"], phase_s) for phase in PHASES}
     drafting = shares["draft_share"].where(table["strategy"] != "baseline", 0)
     # vLLM counts a step only if it had a draft to verify, and keeps a request's last step.
-    steps = rounds[rounds["drafted"] > 0].groupby("cell")
-    accepted, drafted = (
-        steps[name].sum().combine_first(turns[name].sum()) for name in ("accepted", "drafted")
+    counted = ["accepted", "drafted", "drafting_rounds"]
+    steps = pd.concat(
+        [
+            rounds.loc[rounds["drafted"] > 0, ["cell", *counted[:2]]].assign(drafting_rounds=1),
+            requests[["cell", *counted]],
+        ]
     )
+    accepted, drafted, drafting_rounds = (steps.groupby("cell")[name].sum() for name in counted)
     per_question = _divide(totals["output_tokens"], totals["wall_s"])
     baseline_per_question = _divide(totals["baseline_output_tokens"], totals["baseline_wall_s"])
     cell = totals["cell"]
@@ -187,15 +229,13 @@ def summarise(
         "rounds": sums["rounds"].where((sums["rounds"] > 0) | (sums["tokens"] == 0)),
         "tokens_per_s": _divide(sums["tokens"], sums["share_s"]),
         "baseline_tokens_per_s": _divide(sums["baseline_tokens"], sums["baseline_s"]),
-        "end_to_end_tokens_per_s": _divide(
-            sums["output_tokens"], sums["share_s"] + turns["prefill_s"].sum(min_count=1)
-        ),
+        "end_to_end_tokens_per_s": _divide(sums["output_tokens"], sums["total_s"]),
         "ttft_median_s": turns["prefill_s"].median(),
         "ttft_p95_s": turns["prefill_s"].quantile(0.95),
         "tpot_median_s": turns["tpot_s"].median(),
         "tpot_p95_s": turns["tpot_s"].quantile(0.95),
         "round_s": _divide(sums["share_s"], passes),
-        "mean_live": _divide(sums["rounds"], passes),
+        "mean_live": _divide(rounds.groupby("cell").size(), passes),
         "repetition": _divide(repeated, grams.groupby(requests["cell"]).sum()),
         "interleaved": pd.Series(table.index.isin(pairs["cell"]), table.index),
         "timing_noise": _timing_noise(cells, requests, pairs),
@@ -205,12 +245,12 @@ def summarise(
         "specbench_tokens_per_s": per_question.groupby(cell).mean(),
         "specbench_speedup": per_question.where(baseline_per_question.notna()).groupby(cell).mean()
         / baseline_per_question.groupby(cell).mean(),
-        "vllm_accepted_length": 1 + accepted / steps.size(),
+        "vllm_accepted_length": 1 + _divide(accepted, drafting_rounds),
         "vllm_acceptance_rate": _divide(accepted, drafted),
     }
     table = table.assign(**{name: column.reindex(table.index) for name, column in columns.items()})
     by_definition = (table["baseline"] == table.index) & ~table["interleaved"] & table["speedup"].notna()
-    table.loc[by_definition, ["speedup", "speedup_low", "speedup_high"]] = 1.0
+    table.loc[by_definition, [metric + end for metric in SPEEDUPS for end in BOUNDED]] = 1.0
     return table.rename_axis("cell").reset_index()
 
 

@@ -4,12 +4,14 @@ import pandas as pd
 
 from harness.analysis.intervals import Interval
 from harness.analysis.labels import is_lossy
-from harness.analysis.metrics import speedup
+from harness.analysis.metrics import SPEEDUPS, speedup
+
+RANKED_BY = "end_to_end_speedup"
 
 
 def ordered(summary: pd.DataFrame) -> pd.DataFrame:
-    """The fastest first. Cells without times follow, by accepted length."""
-    return summary.sort_values(["speedup", "accepted_length"], ascending=False)
+    """The fastest end to end first. Cells without times follow, by accepted length."""
+    return summary.sort_values([RANKED_BY, "accepted_length"], ascending=False)
 
 
 def sound(summary: pd.DataFrame) -> pd.DataFrame:
@@ -21,13 +23,13 @@ def sound(summary: pd.DataFrame) -> pd.DataFrame:
 
 def contenders(summary: pd.DataFrame) -> pd.DataFrame:
     """Those of them that may win, since they were timed."""
-    return sound(summary).dropna(subset="speedup")
+    return sound(summary).dropna(subset=list(SPEEDUPS))
 
 
-def speedup_ratio(first: pd.DataFrame, second: pd.DataFrame) -> Interval:
+def speedup_ratio(first: pd.DataFrame, second: pd.DataFrame, metric: str = RANKED_BY) -> Interval:
     """One cell's speed-up over another's, from their conversation totals, on the conversations they share."""
     shared = sorted(set(first["prompt_id"]) & set(second["prompt_id"]))
-    return speedup(*(totals.set_index("prompt_id").loc[shared] for totals in (first, second)))
+    return speedup(metric, *(totals.set_index("prompt_id").loc[shared] for totals in (first, second)))
 
 
 def with_standing(summary: pd.DataFrame, conversations: pd.DataFrame) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from harness.analysis import metrics, store
-from harness.analysis.labels import full_labels
+from harness.analysis.labels import full_labels, on_recorded_answers
 from harness.analysis.results import Results, load
 from harness.errors import UserError
 
@@ -67,13 +67,16 @@ def gated_cells(results: Results) -> list[GatedCell]:
             "top_k": cell["top_k"] if sampled else 0,
             "top_p": cell["top_p"] if sampled else 1.0,
         }
-        if cell["runner"] != "engine":  # Another loop has other rounds. Format 1 knew only ours.
+        # Only what departs from the engine's rounds is named, as format 1 knew no others.
+        if cell["runner"] not in ("engine", "replay"):
             setting["runner"] = cell["runner"]
+        if on_recorded_answers(cell["runner_options"]):
+            setting["answers"] = "recorded"
         design = {key: cell[key] for key in ("strategy", "tree", "draft_length", "nodes", "tree_width")}
         # Only a user's own paths are part of the design: a change to a built-in shape is ours to answer for.
         design["paths"] = _digest(cell["tree_paths"]) if cell["tree"] == "paths" else None
         hints = {key: cell[key] for key in ("options", "verify", "seed", "batch_size", "backend", "device")}
-        hints["drafter"] = _digest(cell["drafter"])
+        hints |= {"drafter": _digest(cell["drafter"]), "replayed": cell["runner"] == "replay"}
         prompts = sorted(results.conversations["prompt_id"][results.conversations["cell"] == cell["cell"]])
         measures = _measures(counts[counts["cell"] == cell["cell"]], prompts, sampled)
         described = (name, cell["status"], cell["lossless"], cell["model"], cell["dataset"])

@@ -9,7 +9,7 @@ from scipy import special
 
 from harness.analysis.reference import GatedCell, Measure
 
-DEFAULTS = {"runner": "engine"}  # of the keys that a setting may lack
+DEFAULTS = {"runner": "engine", "answers": "target", "replayed": False}  # of the keys that may be lacking
 FALSE_ALARMS = 1e-3  # of a sampled run, over all its cells and metrics
 
 
@@ -52,6 +52,14 @@ def differences(run: Sequence[GatedCell], reference: Sequence[GatedCell]) -> lis
                 f"{key}: {_shown(new, key)} in the run, {_shown(old, key)} in the reference"
                 for key in _unequal(new.setting, old.setting)
             ]
+    # A replay follows the rule `match`, and rejection sampling accepts other tokens.
+    for index, own in _match(ours, theirs).items():
+        new, old = ours[own], theirs[index]
+        if {"replayed", "verify"} <= set(_unequal(new.hints, old.hints)) and old.design[
+            "strategy"
+        ] != "baseline":
+            rules = f"{new.hints['verify']} in the run, {old.hints['verify']} in the reference"
+            found.append(f"verify: {rules}, of which one is a replay")
     return list(dict.fromkeys(found))
 
 
@@ -99,8 +107,7 @@ def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> C
         now = new.measures.get(metric, Measure(math.nan))
         floor = before.value * (1 - tolerance) - sigmas * _noise(now, before)
         changes[metric] = Change(before.value, now.value, floor)
-    lossless = ("exact", "tie")
-    if new.lossless == "fault" or (old.lossless in lossless and new.lossless not in lossless):
+    if new.lossless == "fault" or (new.lossless == "lossy" and old.lossless != "lossy"):
         return Comparison(new.name, "not lossless", changes)
     return Comparison(
         new.name, "regression" if any(c.regressed for c in changes.values()) else "pass", changes
@@ -121,7 +128,8 @@ def _noise(now: Measure, before: Measure) -> float:
 
 
 def _unequal(first: dict, second: dict) -> list[str]:
-    return [key for key in first | second if first.get(key) != second.get(key)]
+    first, second = DEFAULTS | first, DEFAULTS | second
+    return [key for key in first if first[key] != second.get(key)]
 
 
 def _shown(cell: GatedCell, key: str) -> str:

@@ -23,6 +23,7 @@ LEADING = (
     *("cell", "strategy", "tree", "draft_length", "dataset", "batch_size", "verify", "kernels", "status"),
     *("reason", "acceptance_rate", "accepted_length", "tokens_per_s"),
     *("speedup", "speedup_low", "speedup_high", "lossless", "runner"),
+    *("end_to_end_speedup", "end_to_end_speedup_low", "end_to_end_speedup_high"),
 )
 _FACTS = fields(store.CellFacts)
 _NULLABLE_NUMBERS = [fact.name for fact in _FACTS if fact.type in (int | None, float | None)]

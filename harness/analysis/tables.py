@@ -12,6 +12,12 @@ import rich.table
 from rich.text import Text
 
 MISSING = "-"
+ESTIMATED = {
+    "acceptance_rate": "Acceptance rate",
+    "accepted_length": "Accepted length",
+    "speedup": "Speed-up",
+    "end_to_end_speedup": "End to end",
+}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -101,7 +107,7 @@ def verdict(row: Any) -> str:
 
 
 def summary_table(summary: pd.DataFrame, labels: Mapping[str, str]) -> Table:
-    header = ["Cell", "Acceptance rate", "Accepted length", "Speed-up", "Tokens/s", "Lossless"]
+    header = ["Cell", *ESTIMATED.values(), "Tokens/s", "Lossless"]
     rows = [
         [labels[row.cell], *_estimates(row), number(row.tokens_per_s, ".1f"), verdict(row)]
         for row in summary.itertuples()
@@ -110,7 +116,7 @@ def summary_table(summary: pd.DataFrame, labels: Mapping[str, str]) -> Table:
 
 
 def category_table(categories: pd.DataFrame, labels: Mapping[str, str]) -> Table:
-    header = ["Cell", "Category", "Conversations", "Acceptance rate", "Accepted length", "Speed-up"]
+    header = ["Cell", "Category", "Conversations", *ESTIMATED.values()]
     rows = [
         [labels[row.cell], row.category, str(row.conversations), *_estimates(row)]
         for row in categories.itertuples()
@@ -119,5 +125,4 @@ def category_table(categories: pd.DataFrame, labels: Mapping[str, str]) -> Table
 
 
 def _estimates(row: Any) -> list[str]:
-    metrics = ("acceptance_rate", "accepted_length", "speedup")
-    return [f"{number(getattr(row, metric))} {bounds(row, metric)}".strip() for metric in metrics]
+    return [f"{number(getattr(row, metric))} {bounds(row, metric)}".strip() for metric in ESTIMATED]

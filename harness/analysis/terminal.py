@@ -11,8 +11,9 @@ from harness.analysis.findings import findings, notes, warnings
 from harness.analysis.frames import Frames
 from harness.analysis.labels import without
 from harness.analysis.plan import Plan
-from harness.analysis.tables import Table, bounds, number, one_line, verdict
+from harness.analysis.tables import MISSING, Table, bounds, number, one_line, verdict
 
+WIDE = 94  # columns, from which both speed-ups have their intervals
 _MARKS = {"fastest": "*", "tied": "~"}
 _STYLES = {"fault": "red", "failed": "red", "lossy": "yellow", "skipped": "dim"}
 
@@ -29,7 +30,7 @@ def print_summary(results: Frames, console: Console | None = None) -> None:
         console.print()
         if setting:
             console.print(Text(one_line(setting), "bold underline"))
-        console.print(_table(group), "")
+        console.print(_table(group, console.width), "")
         for finding in (each for each in found if each.setting in set(group["setting"])):
             lead = f"{finding.setting.partition(',')[0]}: " if finding.setting != setting else ""
             console.print(
@@ -38,7 +39,7 @@ def print_summary(results: Frames, console: Console | None = None) -> None:
                 )
             )
     if results.summary["standing"].any():
-        console.print(Text("* fastest, ~ cannot be told from it; K draft length, N nodes.", "dim"))
+        console.print(Text("* fastest end to end, ~ cannot be told from it; K draft length, N nodes.", "dim"))
     for word, style, lines in (("Warning", "yellow", warnings(results)), ("Note", "dim", notes(results))):
         for line in lines:
             console.print(Text.assemble((f"{word}: ", style), one_line(line)))
@@ -62,25 +63,21 @@ def _print_plan(plan: Plan, summary: pd.DataFrame, console: Console) -> None:
         console.print(Text(one_line(line), "dim"))
 
 
-def _table(cells: pd.DataFrame) -> RenderableType:
-    header = [
-        "  cell",
-        "accept\nrate",
-        "accept\nlength",
-        "tokens\nper s",
-        "speed\n-up",
-        "95%\ninterval",
-        "lossless",
-    ]
-    rows = [
-        [
-            f"{_MARKS.get(row.standing, ' ')} {row.label}",
-            *map(number, (row.acceptance_rate, row.accepted_length)),
-            *(number(row.tokens_per_s, ".1f"), number(row.speedup), bounds(row, "speedup"), verdict(row)),
-        ]
-        for row in cells.itertuples()
-    ]
+def _table(cells: pd.DataFrame, width: int) -> RenderableType:
+    rows = list(cells.itertuples())
+    columns = {
+        "  cell": [f"{_MARKS.get(row.standing, ' ')} {row.label}" for row in rows],
+        "accept\nrate": [number(row.acceptance_rate) for row in rows],
+        "accept\nlength": [number(row.accepted_length) for row in rows],
+        "tokens\nper s": [number(row.tokens_per_s, ".1f") for row in rows],
+        "speed\n-up": [number(row.speedup) for row in rows],
+        "95%\ninterval": [bounds(row, "speedup") for row in rows],
+        "end\nto\nend": [number(row.end_to_end_speedup) for row in rows],
+        "its\ninterval": [bounds(row, "end_to_end_speedup") for row in rows if width >= WIDE],
+        "loss-\nless": [verdict(row) for row in rows],
+    }
+    columns = {name: texts for name, texts in columns.items() if set(texts) - {"", MISSING}}
     styles = [
         "bold" if row.standing == "fastest" else _STYLES.get(verdict(row)) for row in cells.itertuples()
     ]
-    return Table(header, rows).terminal(styles)
+    return Table(list(columns), list(zip(*columns.values(), strict=True))).terminal(styles)

@@ -22,6 +22,7 @@ import torch
 
 from harness.analysis import load, store
 from harness.analysis.findings import TOO_FEW
+from harness.analysis.metrics import SPEEDUPS
 from harness.config import user_errors
 from harness.config.composer import Composer
 from harness.config.schema import Component
@@ -86,16 +87,18 @@ def neighbours(count: int) -> Iterator[None]:
 def run_trials(parts: Parts, trials: int, slowdown: float, folder: str) -> pd.DataFrame:
     """A summary with one row for each trial."""
     runner = Component("engine", "harness.experiment.calibrate.SlowedRunner", {"slowdown": slowdown})
+    job = replace(parts.job, name="slowed", cell=replace(parts.job.cell, runner=runner))
+    group, plain, slowed = Group(Loader()), Member(parts), Member(replace(parts, job=job))
+    group.members = {member.job.name: member for member in (plain, slowed)}
     for trial in range(trials):
-        job = replace(parts.job, name=f"trial-{trial}", cell=replace(parts.job.cell, runner=runner))
-        group, plain, slowed = Group(Loader()), Member(parts), Member(replace(parts, job=job))
-        group.members = {member.job.name: member for member in (plain, slowed)}
+        plain.ended, slowed.ended = {}, {}
         group.run()
         if slowed.error:
             raise slowed.error
         result = records.Measurement(slowed.completions, {}, [])
         verdict = judge_greedy(parts.target, result.completions, plain.completions)
-        store.write_cell(folder, records.measured(slowed.parts, result, verdict, plain.completions))
+        named = replace(parts, job=replace(job, name=f"trial-{trial}"))
+        store.write_cell(folder, records.measured(named, result, verdict, plain.completions))
     return load(folder).summary
 
 
@@ -131,7 +134,8 @@ def main(argv: Sequence[str]) -> int:
             neighbours(args.neighbour * max(1, torch.get_num_threads() // 2)),
         ):
             summary = run_trials(parts, args.trials, slowdown, folder)
-        print(f"Slowdown {slowdown:.0%}, {describe(summary, 'speedup', 1 / (1 + slowdown))}", flush=True)
+        for metric in ("speedup",) if slowdown else SPEEDUPS:  # Prefill is not slowed.
+            print(f"Slowdown {slowdown:.0%}, {describe(summary, metric, 1 / (1 + slowdown))}", flush=True)
     return 0
 
 

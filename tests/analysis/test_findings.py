@@ -9,8 +9,10 @@ WOBBLE = [0.95, 1.05, 1.0, 0.9, 1.1, 1.02, 0.98, 1.0]
 BASELINE = [plain(str(index), 6) for index in range(8)]
 
 
-def cell(folder, name, speedup, wobble=WOBBLE, paired=BASELINE, **facts):
-    turns = [turn(str(i), [(4, 2, 3)] * 2, seconds=3 * w / speedup) for i, w in enumerate(wobble)]
+def cell(folder, name, speedup, wobble=WOBBLE, paired=BASELINE, prefill_s=None, **facts):
+    """By default its prefill is as much faster as its decoding, so both of its speed-ups are `speedup`."""
+    options = {"prefill_s": prefill_s or 0.5 / speedup}
+    turns = [turn(str(i), [(4, 2, 3)] * 2, seconds=3 * w / speedup, **options) for i, w in enumerate(wobble)]
     return store(folder, name, turns, paired, **facts)
 
 
@@ -109,6 +111,51 @@ def test_one_batch_has_an_interval_from_its_rounds_or_is_told_what_to_raise(tmp_
         any("No interval for the speed-up" in line and "max_new" in line for line in warnings(results))
         != known
     )
+
+
+def test_a_cell_that_only_decodes_faster_does_not_win_and_is_named(run):
+    results = load(cell(run, "draft", 1.5, prefill_s=4))
+    (finding,) = findings(results)
+    assert standings(results) == {"baseline": "fastest", "draft": "slower"}
+    assert finding.headline == "Plain decoding is fastest."
+    assert (
+        "disagree, because of prefill, for draft chain K=4 (1.50x decoding, 0.81x end to end)"
+        in finding.detail
+    )
+    assert (
+        results.compare("draft", "baseline", "end_to_end_speedup").high
+        < 1
+        < results.compare("draft", "baseline").low
+    )
+
+
+def test_the_winner_is_the_cell_that_finishes_first(run):
+    (finding,) = findings(load(cell(run, "ngram", 2)))
+    assert "disagree" not in finding.detail
+    results = load(cell(run, "draft", 3, prefill_s=3))
+    (finding,) = findings(results)
+    assert finding.headline.startswith("ngram chain K=4 is fastest: 2.00x")
+    assert "draft chain K=4 (3.00x decoding, 1.30x end to end)" in finding.detail
+
+
+@pytest.mark.parametrize("prefills", [[1], [1, 1.4, 0.8]])
+def test_prefills_that_a_batch_took_at_once_are_one_sample(tmp_path, prefills):
+    def waves(prefills):
+        return [
+            sliced(
+                plain(f"{wave}-{i}", 6, live=8, prefill_s=seconds), range(6 * wave, 6 * wave + 6), [0.1] * 6
+            )
+            for wave, seconds in enumerate(prefills)
+            for i in range(8)
+        ]
+
+    results = load(
+        store(tmp_path, "ngram", waves([1.2 * each for each in prefills]), waves([1] * len(prefills)))
+    )
+    (row,) = results.summary.itertuples()
+    assert row.speedup_low == pytest.approx(1) and row.end_to_end_speedup < 0.9
+    assert (row.end_to_end_speedup_high > 1) == (len(prefills) > 1)
+    assert any("No end-to-end interval" in line for line in warnings(results)) == (len(prefills) == 1)
 
 
 def test_each_setting_has_its_own_winner(run):

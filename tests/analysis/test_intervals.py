@@ -65,13 +65,18 @@ def in_turns(rng, batch, waves, rounds=31):
     return [[wave for wave in np.split(side, waves) for _ in range(batch)] for side in slices]
 
 
+def reach(*sides):
+    first, second = map(np.concatenate, sides)
+    return timing_reach([(1 / first[:, 1].sum(), first), (-1 / second[:, 1].sum(), second)], 5)
+
+
 def timing_coverage(batch, waves, trials):
     """How often the interval holds 1, without and with resampling over time; and its median half-width."""
     rng, found = np.random.default_rng(batch), []
     for _ in range(trials):
         first, second = in_turns(rng, batch, waves)
         sums = [[slices[:, 1].sum() for slices in side] for side in (first, second)]
-        found.append([ratio_interval(*sums, unseen) for unseen in (0, timing_reach([first], [second]))])
+        found.append([ratio_interval(*sums, unseen) for unseen in (0, reach(first, second))])
     _, low, high = np.transpose(found)
     return *((low <= 1) & (high >= 1)).mean(axis=1), np.median(high[1] - low[1]) / 2
 
@@ -84,11 +89,10 @@ def test_intervals_cover_the_truth_where_conversations_share_their_timing_noise(
 
 def test_noise_that_both_sides_meet_and_a_pause_in_the_run_add_nothing():
     first, second = in_turns(np.random.default_rng(0), 4, 2)
-    assert timing_reach([first], [[slices * [1, 3, 1] for slices in first]]) == pytest.approx(0, abs=1e-9)
-    resumed = [
-        [[*side[:4], *(slices + np.array([1e5, 0, 0]) for slices in side[4:])]] for side in (first, second)
-    ]
-    assert timing_reach(*resumed) == timing_reach([first], [second]) > 0
+    assert reach(first, [slices * [1, 3, 1] for slices in first]) == pytest.approx(0, abs=1e-9)
+    pause = np.array([1e5, 0, 0])
+    resumed = [[*side[:4], *(slices + pause for slices in side[4:])] for side in (first, second)]
+    assert reach(*resumed) == reach(first, second) > 0
 
 
 def test_intervals_are_reproducible():

@@ -40,6 +40,7 @@ def row(results, cell):
         ("baseline_tokens_per_s", 10 / 20),
         ("speedup", 20 / 9),
         ("end_to_end_tokens_per_s", 12 / (9 + 3)),
+        ("end_to_end_speedup", (20 + 1) / (9 + 3)),
         ("ttft_median_s", 1.5),
         ("ttft_p95_s", 1.95),
         ("tpot_median_s", (3 / 7 + 2) / 2),

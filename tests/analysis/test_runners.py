@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from pytest import approx
 
@@ -44,6 +45,7 @@ def results(tmp_path_factory):
         ("rounds", 24, 24, 24, 24),
         ("tokens_per_s", 2, math.nan, 2, 2),
         ("speedup", 2, math.nan, 4, 6),
+        ("end_to_end_speedup", 6.5 / 3.5, math.nan, 12.5 / 3.5, 24.5 / 3.5),
         ("tpot_median_s", 0.5, math.nan, 0.5, 0.5),
         ("end_to_end_tokens_per_s", 7 / 3.5, math.nan, 7 / 3.5, 9 / 3.5),
         ("round_s", 1, math.nan, math.nan, 1),
@@ -126,3 +128,45 @@ def test_the_gate_sees_a_drop_in_counts_and_compares_no_other_runner(tmp_path, c
     assert gate.main([str(add(tmp_path / "new", "server", counted, worse)), str(reference)]) == gate.FAILED
     assert gate.main([str(add(tmp_path / "own", "engine")), str(reference)]) == gate.INCOMPARABLE
     assert "runner: engine in the run, server in the reference" in capsys.readouterr().out
+
+
+def test_requests_that_are_only_counted_give_what_their_rounds_would(tmp_path):
+    sums = {
+        "counted_accepted": 2,
+        "counted_depth": 4,
+        "drafting_rounds": 3,
+        "dropped_tokens": 7,
+        "output_ids": [],
+    }
+    sampled = [*TURNS[:2], *((replace(request, **sums), []) for request, _ in counted(TURNS[2:]))]
+    whole, part = (
+        load(store(tmp_path / str(index), "ngram", untimed(turns), tree="kary")).summary
+        for index, turns in enumerate((TURNS, sampled))
+    )
+    pd.testing.assert_frame_equal(part.drop(columns="run"), whole.drop(columns="run"))
+
+
+RECORDED = {"runner_options": {"answers": "recorded"}}
+
+
+def test_recorded_answers_are_named_wherever_the_cell_is(tmp_path):
+    results = load(add(tmp_path, "replay", untimed, **RECORDED))
+    assert findings(results)[0].headline.startswith("ngram chain K=4 (replay, recorded answers) accepts most")
+    assert notes(results)[0].startswith("Measured on recorded answers")
+
+
+@pytest.mark.parametrize(
+    ("replayed", "engine", "code"),
+    [
+        ({}, {}, gate.PASSED),
+        ({"turns": [turn(name, [(2, 0, 1)] * 6) for name in NAMES]}, {}, gate.FAILED),
+        (RECORDED, {}, gate.INCOMPARABLE),
+        ({"temperature": 1, "verify": "match"}, {"temperature": 1, "verify": "match"}, gate.PASSED),
+        ({"temperature": 1, "verify": "match"}, {"temperature": 1, "verify": "rejection"}, gate.INCOMPARABLE),
+    ],
+)
+def test_the_gate_holds_a_replay_against_the_engine_where_their_rounds_are_equal(
+    tmp_path, replayed, engine, code
+):
+    run = add(tmp_path / "run", "replay", untimed, lossless=None, **replayed)
+    assert gate.main([str(run), str(add(tmp_path / "reference", "engine", **engine))]) == code

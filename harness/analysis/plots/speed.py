@@ -7,7 +7,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFor
 
 from harness.analysis import labels
 from harness.analysis.frames import Frames
-from harness.analysis.metrics import PHASES
+from harness.analysis.metrics import BOUNDED, PHASES
 from harness.analysis.plots import style
 from harness.analysis.tables import number
 
@@ -16,7 +16,7 @@ _PHASE_COLOURS = ("#332288", "#b9c4d0", "#882255", "#ddcc77", "#5a5a5a")
 
 
 def speedup(results: Frames, ax: Axes | None = None) -> Axes:
-    """A bar for each cell, with its 95% interval. Cells that are not lossless are hatched."""
+    """A bar for each cell's decoding and a mark for end to end, with intervals. Hatched if not lossless."""
     cells = results.summary[results.summary["speedup"].notna()]
     ax = style.prepared(ax, "x", len(cells))
     rows = np.arange(len(cells))
@@ -24,12 +24,21 @@ def speedup(results: Frames, ax: Axes | None = None) -> Axes:
     for bar, doubtful in zip(bars, labels.is_lossy(cells) | (cells["lossless"] == "fault"), strict=True):
         if doubtful:
             bar.set(hatch="////", edgecolor="white", linewidth=0)
-    ax.hlines(rows, cells["speedup_low"], cells["speedup_high"], color=style.INK, linewidth=1.1)
+    value, low, high = (cells[f"end_to_end_speedup{end}"] for end in BOUNDED)
+    ax.hlines(rows - 0.17, cells["speedup_low"], cells["speedup_high"], color=style.INK, linewidth=0.9)
+    ax.hlines(rows + 0.17, low, high, color=style.INK, linewidth=0.9)
+    ax.plot(value, rows + 0.17, "D", color=style.INK, markerfacecolor="white", markersize=3.5)
     ax.axvline(1, color=style.INK, linewidth=0.7, linestyle="--")
-    ax.set_xlim(style.value_range(cells["speedup"], cells["speedup_high"], least=1))
+    ax.set_xlim(
+        style.value_range(np.fmax(cells["speedup"], value), np.fmax(cells["speedup_high"], high), least=1)
+    )
     ax.set_xlabel(f"{style.TITLES['speedup']}, with 95% interval")
     style.label_rows(ax, labels.full_labels(cells))
-    _annotate_rows(ax, [f"{value:.2f}x" for value in cells["speedup"]])
+    texts = [
+        f"{number(decoding)}x, {number(whole)}x"
+        for decoding, whole in zip(cells["speedup"], value, strict=True)
+    ]
+    _annotate_rows(ax, texts, "decoding (bar),\nend to end (◇)")
     return ax
 
 

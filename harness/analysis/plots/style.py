@@ -25,6 +25,7 @@ FILLS = ("full", "none", "left", "top", "right")
 INK, GRID = "#333333", "#e3e3e3"
 TITLES = {
     "speedup": "Speed-up over the baseline",
+    "end_to_end_speedup": "End-to-end speed-up",
     "free_drafter_speedup": "Speed-up with a free drafter",
     "accepted_length": "Accepted length (tokens per round)",
     "acceptance_rate": "Acceptance rate",
