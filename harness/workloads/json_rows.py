@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.workloads.fields import ID_FIELDS, LIST_FIELDS, PROMPT_FIELDS
+from harness.workloads.logs import WRAPPED, unwrapped
 from harness.workloads.remarks import listed
 from harness.workloads.values import (
     DECODER,
@@ -156,7 +157,7 @@ class _Scanner:
 
 def _table(document: Any, fields: Sequence[str], notes: list[str]) -> list[Any] | None:
     """The rows of a file's only value, unless that is a single row."""
-    if not isinstance(document, dict) or not document:
+    if not isinstance(document, dict) or not document or WRAPPED in unwrapped(document):
         return None
     known = {*PROMPT_FIELDS, *map(key, fields)}
     values = list(document.values())
@@ -164,7 +165,7 @@ def _table(document: Any, fields: Sequence[str], notes: list[str]) -> list[Any] 
         (name for name in document if key(name) in WRAPPERS and isinstance(document[name], list)), None
     )
     if wrapper and document.keys() != {"id", "data"}:
-        return _unwrapped(document, wrapper, notes)
+        return _rows_under(document, wrapper, notes)
     if all(isinstance(value, list) for value in values):
         is_row = any(key(name) in LIST_FIELDS and not _holds(document[name], list) for name in document)
         if is_row or not (rows := transposed(document)):
@@ -181,7 +182,7 @@ def _table(document: Any, fields: Sequence[str], notes: list[str]) -> list[Any] 
     return values if all(map(str.isdigit, document)) else None
 
 
-def _unwrapped(document: dict[str, Any], wrapper: str, notes: list[str]) -> list[Any]:
+def _rows_under(document: dict[str, Any], wrapper: str, notes: list[str]) -> list[Any]:
     rows, columns = document[wrapper], document.get("columns")
     others = [name for name in document if name not in (wrapper, "columns", "index", "schema", "version")]
     if others:

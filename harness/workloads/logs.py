@@ -5,11 +5,18 @@ from typing import Any, NamedTuple
 
 from harness.workloads.config import DatasetConfig
 from harness.workloads.fields import SYSTEM_FIELDS, Record
-from harness.workloads.messages import SYSTEM_ROLES, Message, read_messages, read_tools, with_preface
+from harness.workloads.messages import (
+    READ_FIELDS,
+    SYSTEM_ROLES,
+    Message,
+    read_messages,
+    read_tools,
+    with_preface,
+)
 from harness.workloads.packed import Packed, Spool
 from harness.workloads.remarks import Remark
 from harness.workloads.responses import read_response
-from harness.workloads.values import InvalidRowError, as_text, parsed
+from harness.workloads.values import InvalidRowError, as_text, key, parsed
 
 WRAPPERS = ("body", "request", "request_body")
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
@@ -87,9 +94,14 @@ def read_request(record: Record, prompt: list[Any], config: DatasetConfig) -> tu
         record.remarks.append((Remark.RAW, "completion requests"))
     if raw and len(prompt) > 1:
         record.remarks.append((Remark.PART, "a request's prompts after its first"))
+    for message in prompt if has_roles else ():
+        unread = [name for name, value in message.items() if value and key(name) not in READ_FIELDS]
+        record.remarks += [(Remark.UNAPPLIED, f"a message's {name}") for name in unread]
     answer, cut = read_response(record, record.remarks)
     if not answer and len(messages) > 1 and messages[-1]["role"] == "assistant":
-        answer = messages.pop()
+        last = messages.pop()
+        answer = last if last["content"] or "tool_calls" in last else None
+    messages = _with_system(record, messages, config)
     if not any(each["content"].strip() for each in messages):
         raise InvalidRowError("has an empty prompt. Fill it in or set dataset.field")
 
@@ -97,9 +109,7 @@ def read_request(record: Record, prompt: list[Any], config: DatasetConfig) -> tu
     if not isinstance(arguments, dict | None):
         raise InvalidRowError("has chat_template_kwargs that are not a JSON object. Mend them")
     tools = None if raw else read_tools(record.take("tools", "functions")) or None
-    chat = Chat(
-        with_preface(_with_system(record, messages, config), config.instruction), tools, arguments, raw
-    )
+    chat = Chat(with_preface(messages, config.instruction), tools, arguments, raw)
     for name in TRANSPORT:
         record.take(name)
     if model := as_text(record.take("model")):

@@ -11,6 +11,11 @@ Message = dict[str, Any]
 
 ROLE_FIELDS = ("role", "from")
 CONTENT_FIELDS = ("content", "value", "text", "refusal")
+READ_FIELDS = (
+    *ROLE_FIELDS,
+    *CONTENT_FIELDS,
+    *("tool_calls", "function_call", "reasoning_content", "reasoning", "name", "tool_call_id"),
+)
 CALL_ROLES = ("function_call", "tool_call")
 RESULT_ROLES = ("tool", "function", "observation", "function_response", "tool_response", "ipython")
 ROLES = {

@@ -129,6 +129,7 @@ FORMS = {
     | {"response": {"status_code": 200, "body": response()}},
     "pair": PAIR,
     "nested": {"request": {"body": BODY}, "response": response()["choices"][0]["message"]},
+    "twins": {"request": {"body": BODY}, "response": {"body": response()}},
     "strings": {"request_body": json.dumps(BODY), "response_body": json.dumps(response())},
     "chunks": {"request": BODY, "response": stream({"content": "It is"}, {"content": " old."})},
     "events": PAIR
@@ -202,6 +203,16 @@ def test_what_is_not_applied_is_named_once_with_counts(send):
         "the mood;",
     ]
     assert [notes.count(each) for each in expected] == [1] * 5
+
+
+def test_an_unknown_key_of_a_message_is_named(send):
+    assert "a message's weight (1 of 1 rows)" in send([BODY | {"messages": [ASK | {"weight": 1}]}]).notes
+
+
+def test_an_empty_last_message_is_no_answer_and_an_empty_request_is_refused(read):
+    assert not read([BODY | {"messages": [ASK, {"role": "assistant", "content": ""}]}]).has_answers
+    with pytest.raises(UserError, match="empty prompt"):
+        read([BODY | {"messages": MESSAGES[:1]}], system="")
 
 
 def test_what_a_template_ignores_is_named(send):
