@@ -6,17 +6,19 @@ defaults:
 plan:
   max_nodes: 32  # the largest tree to search for
   batch_sizes: [1, 4, 16]  # to predict at, besides batch_size
-  confirm: 3  # how many of the best setups to run for real
+  chains_only: false  # true searches only chains, which is all that most servers run
+  confirm: 3  # how many of the best setups to run for real, at each batch_size
   costs: null  # a CSV file of your server's times; null measures this device
 
 hydra:
   help:
     template: |
-      Find the best tree from one recorded run. docs/planning.md has the method.
+      Find the best drafter and tree for each batch size, from one recorded run. See docs/planning.md.
 
       == Examples ==
       python -m harness.plan dataset.limit=24 output_dir=results/runs/plan
       python -m harness.plan strategy=eagle3 draft_length=5 plan.max_nodes=63 batch_size=8
+      python -m harness.plan batch_size=1,4,16 plan.chains_only=true
       python -m harness.plan plan.costs=my_server.csv
 
       It takes the overrides of python -m harness. Without a strategy it plans all four, and

@@ -83,6 +83,8 @@ def draw(results: Frames) -> Iterator[tuple[str, Figure]]:
         rows = max(11, 2 * results.plan.candidates["drafter"].nunique())
         yield "plan_frontier", _figure(plots.frontier, {"": results}, rows)
         yield "plan_break_even", _figure(plots.break_even, {"": results}, rows)
+        if results.plan.throughput["user_tokens_per_s"].count():
+            yield "plan_throughput", _figure(plots.throughput, {"": results}, rows + 3)
     if rows := few.summary["speedup"].count():
         yield "speedup_by_strategy", _figure(plots.speedup, {"": few}, 1.2 * rows)
     if (all_rows := results.summary["speedup"].count()) > rows:

@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from harness.analysis import store, tables
 from harness.analysis.labels import full_labels, is_lossy
-from harness.analysis.plan import PLAN_FILE
 from harness.analysis.results import Folder, Results, load
 from harness.analysis.specbench import answers
+from harness.analysis.stored_plan import PLAN_FILE
 
 # A hash of the sources, and then the files last published: a figure that no longer applies goes, and a user's
 # own file stays.
@@ -80,6 +80,7 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
         yield f"tables/{name}.csv", tables.csv_text(getattr(results, name))
     if results.plan:
         yield "tables/plan.csv", tables.csv_text(results.plan.candidates)
+        yield "tables/plan_by_batch_size.csv", tables.csv_text(results.plan.by_batch_size)
     labels = dict(zip(results.summary["cell"], full_labels(results.summary), strict=True))
     formatted = {
         "summary": tables.summary_table(results.summary, labels),

@@ -84,6 +84,8 @@ def _plan_view(results: Frames, plan: Plan) -> dict[str, Any]:
         "advice": plan_text.advice(plan, results.summary),
         "caveats": plan_text.caveats(plan),
         "setups": plan_text.setups(plan),
+        "loads": plan_text.loads(plan),
+        "load_advice": plan_text.load_advice(plan),
         "tree": tree,
         "nodes": place_nodes(pd.DataFrame({"path": best.paths, "joint": stored.best_joint}), dynamic=False),
     }

@@ -1,9 +1,13 @@
 """A plan in words and tables, for the terminal and the report. A prediction is always called one."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import pandas as pd
 
 from harness.analysis.plan import Plan
 from harness.analysis.tables import Table, bounds, number
+from harness.analysis.throughput import PLAIN, SPEEDUP
 
 CLOSE = 0.1
 
@@ -18,7 +22,7 @@ def advice(plan: Plan, summary: pd.DataFrame) -> list[str]:
             f" ({best.predicted_chosen:.2f}x where it was chosen, {best.predicted_held_out:.2f}x held out)"
         )
     if best.predicted > 1:
-        lines = [f"The best tree is {tree}: predicted {figures}."]
+        lines = [f"The best tree is {tree}: predicted {figures} in decoding."]
     else:
         lines = [f"Plain decoding is predicted to beat the best tree, {tree}: {figures}."]
     if pd.notna(best.measured_held_out):
@@ -29,7 +33,6 @@ def advice(plan: Plan, summary: pd.DataFrame) -> list[str]:
         fastest = cells["label"][cells["standing"] == "fastest"].iloc[0]
         lines.append(f"In the real runs, {fastest} was clearly faster than it.")
     lines.append(f"best_tree.json holds it, for strategy={best.strategy} tree=paths tree.file=...")
-    lines += [_break_even(name, rows) for name, rows in plan.leaders.groupby("drafter", sort=False)]
     return lines
 
 
@@ -75,15 +78,61 @@ def setups(plan: Plan) -> Table:
     )
 
 
-def _break_even(name: str, leaders: pd.DataFrame) -> str:
-    sizes = leaders["batch_size"].sort_values()
-    paying = sizes[leaders["predicted"] > 1]
+def loads(plan: Plan) -> Table:
+    """The best setup at each batch size."""
+    return Table(
+        ("Batch size", "Best setup", "Basis", "Speed-up", "Tokens/s per user", "Tokens/s in all"),
+        [
+            (
+                str(row.batch_size),
+                row.setup,
+                "measured" if _is_measured(plan, row) else "predicted",
+                f"{number(row.end_to_end_speedup)} {bounds(row, SPEEDUP)}".strip(),
+                number(row.user_tokens_per_s, ",.1f"),
+                number(row.end_to_end_tokens_per_s, ",.1f"),
+            )
+            for row in plan.by_batch_size.itertuples()
+        ],
+        text_columns=3,
+    )
+
+
+def load_advice(plan: Plan) -> list[str]:
+    """Where speculation pays, which is the headline, and what limits the table of `loads`."""
+    best = plan.by_batch_size
+    if best.empty:
+        return ["No batch size has figures, since no baseline has been timed."]
+    paying, sizes = best[best["drafter"] != PLAIN], best["batch_size"]
     if paying.empty:
-        return f"{name} is predicted to pay at no batch size tried ({', '.join(map(str, sizes))})."
-    if paying.max() == sizes.max():
-        return f"{name} is predicted to pay at batch size {sizes.max()}, the largest tried."
-    stop = sizes[sizes > paying.max()].min()
-    return f"{name} is predicted to pay at batch size {paying.max()}, and to stop paying by {stop}."
+        lines = [f"Speculation pays at no batch size tried ({_listed(sizes)})."]
+    elif len(later := best[sizes > paying["batch_size"].max()]):
+        how = "was measured" if _is_measured(plan, later.iloc[0]) else "is predicted"
+        lines = [f"{_pays(paying)}, and {how} to stop paying by {later['batch_size'].min()}."]
+    else:
+        lines = [f"{_pays(paying)}. Plan larger ones to see where it stops."]
+    if len(unclear := paying[paying["measured"] & ~(paying[f"{SPEEDUP}_low"] > 1)]):
+        lines.append(f"Its lead may be noise at batch size {_listed(unclear['batch_size'])}.")
+    if plan.stored.own_costs:
+        return [*lines, "These figures come from your costs, so they leave out prefill."]
+    rows = plan.throughput
+    unrun = sorted(set(paying["drafter"]) - set(rows["drafter"][rows["measured"]]))
+    lines += [f"{name} never ran, so its own prefill is not counted." for name in unrun]
+    return [*lines, "These figures include prefill."]
+
+
+def _is_measured(plan: Plan, row: Any) -> bool:
+    """Plain decoding has won by measurement only where something ran against it."""
+    rows = plan.throughput
+    return bool(row.measured) and rows["measured"][rows["batch_size"] == row.batch_size].sum() > 1
+
+
+def _pays(paying: pd.DataFrame) -> str:
+    sizes = (f"{row.batch_size}{'' if row.measured else ' (predicted)'}" for row in paying.itertuples())
+    return f"Speculation pays at batch size {_listed(sizes)}"
+
+
+def _listed(values: Iterable[object]) -> str:
+    return " and ".join(", ".join(map(str, values)).rsplit(", ", 1))
 
 
 def _count(amount: int, noun: str) -> str:

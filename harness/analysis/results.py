@@ -59,7 +59,7 @@ def load(*folders: Folder | Iterable[Folder]) -> Results:
     totals = metrics.conversation_totals(facts, requests, rounds, raw["pairs"])
     summary = ranking.with_standing(metrics.summarise(facts, requests, rounds, raw["pairs"], totals), totals)
     summary = summary[[*LEADING, *(column for column in summary if column not in LEADING)]]
-    plan = read_plan(next(iter(runs.values())), summary, totals) if len(runs) == 1 else None
+    plan = read_plan(next(iter(runs.values())), summary, totals, requests) if len(runs) == 1 else None
     planned = plan.candidates["strategy"] if plan else ()
     strategies = tuple(dict.fromkeys([*summary["strategy"], *planned]))
     tables = (summary, requests, rounds, raw["pairs"], raw["divergences"], totals)

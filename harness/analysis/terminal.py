@@ -61,6 +61,11 @@ def _print_plan(plan: Plan, summary: pd.DataFrame, console: Console) -> None:
         console.print(Text(one_line(line), "" if index else "bold"))
     for line in plan_text.caveats(plan):
         console.print(Text(one_line(line), "dim"))
+    loads = plan_text.loads(plan)
+    header = [name.lower().replace("/s ", "/s\n").replace("h s", "h\ns") for name in loads.header]
+    console.print("", Table(header, loads.rows, loads.text_columns).terminal(), "")
+    for index, line in enumerate(plan_text.load_advice(plan)):
+        console.print(Text(one_line(line), "dim" if index else "bold"))
 
 
 def _table(cells: pd.DataFrame, width: int) -> RenderableType:

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     server = SERVERS[args.to]
     try:
         results = load(args.run)
-        chooser = Chooser(server, read_cells(results, args.run.expanduser()), results.plan)
+        chooser = Chooser(server, read_cells(results, args.run.expanduser()), results)
         text = script(server, chooser.best() if args.cell is None else [chooser.named(args.cell)])
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

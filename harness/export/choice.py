@@ -1,33 +1,44 @@
 """Which drafter and tree to serve, given what a server can run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from harness.analysis import Results
 from harness.analysis.intervals import Interval
-from harness.analysis.plan import Plan
+from harness.analysis.throughput import SPEEDUP
 from harness.errors import UserError
-from harness.export.deployments import Deployment, TreeSize, predicted_chains
+from harness.export.deployments import Deployment, predicted_chains
 from harness.export.server import Server
 
+MARGIN = 1.05  # the lead that counts as clear where there is no interval
 OWN_COSTS = "This follows the costs that you gave the plan, among its chains, and not the measured cells."
 
 
 class Chooser:
-    def __init__(self, server: Server, cells: Sequence[Deployment], plan: Plan | None = None) -> None:
-        self._server, self._cells = server, cells
-        self._own_costs = bool(plan and plan.stored.own_costs)
+    def __init__(self, server: Server, cells: Sequence[Deployment], results: Results) -> None:
+        self._server, self._cells, self._results = server, cells, results
+        self._own_costs = bool(results.plan and results.plan.stored.own_costs)
         sound = [cell for cell in cells if cell.contends and not cell.is_plain and not self._own_costs]
-        predicted = predicted_chains(plan, cells) if plan else ()
-        self._ranked = sorted([*sound, *predicted], key=lambda each: -each.speedup.value)
+        ran = {(cell.setting, cell.family) for cell in sound if not self._hindrance(cell)}
+        predicted = predicted_chains(results.plan, cells) if results.plan else ()
+        unrun = [each for each in predicted if (each.setting, each.family) not in ran]
+        self._ranked = sorted([*sound, *unrun], key=lambda each: -each.speedup.value)
 
     def best(self) -> list[Deployment]:
-        """One setup for each setting in which a cell was timed."""
-        if not (timed := {cell.setting: cell for cell in self._cells if cell.timed}):
+        """One for a whole plan if the server can do that, or else one for each setting that was timed."""
+        if not (timed := {cell.setting: cell.plain() for cell in self._cells if cell.timed}):
             raise UserError(
                 "No cell of this run has been timed, so none is the best. Finish the run, name a cell with "
                 "--cell, or time the strategies with python -m harness.plan."
             )
-        return [self._best_beside(cell) for cell in timed.values()]
+        planned = {each.setting: each.plain() for each in self._ranked} | timed
+        if self._results.plan and len(planned) > 1 and self._server.schedules:
+            picks = self._one_drafter(sorted(planned.values(), key=lambda plain: plain.facts.batch_size))
+            if all(pick.is_plain or pick.strategy in self._server.schedules for pick in picks):
+                deepest = max(picks, key=lambda pick: pick.tree.depth)
+                return [replace(deepest, schedule=tuple(picks), notes=(OWN_COSTS,) * self._own_costs)]
+        return [self._best_beside(plain).noting(*[OWN_COSTS] * self._own_costs) for plain in timed.values()]
 
     def named(self, name: str) -> Deployment:
         cell = next((cell for cell in self._cells if cell.name == name), None)
@@ -53,32 +64,82 @@ class Chooser:
             setup = setup.noting(f"Warning: {name} is lossy. This command is not, so it will accept less.")
         return setup.noting("Plain decoding is faster than this.") if setup.speedup.value < 1 else setup
 
-    def _best_beside(self, anchor: Deployment) -> Deployment:
-        """What ran comes first, then what is only predicted, and last a tree that nothing is known of."""
-        ranked = [each for each in self._ranked if each.setting == anchor.setting]
-        paying = [each for each in ranked if each.speedup.value > 1]
-        runnable = [each for each in paying if not self._server.obstacle(each)]
-        offers = [self._substitute(each) if self._hindrance(each) else each for each in runnable]
-        known = [offer for offer in offers if offer.speedup.value > 1]
-        ran = {each.family for each in runnable if each.basis == "measured"}
-        pool = [offer for offer in known if offer.family in ran] or known
-        untried = (offer for offer in offers if offer.basis == "untried")
-        best = max(pool, key=lambda offer: offer.speedup.value, default=next(untried, None))
-        ahead = [each for each in paying if not (best and each.speedup.value <= best.speedup.value)]
-        passed = {each.family: why for each in reversed(ahead) if (why := self._hindrance(each))}
-        best = best or _plain(anchor).noting(self._verdict(ranked, bool(passed)))
-        return best.noting(*reversed(passed.values()), *[OWN_COSTS] * self._own_costs)
+    def _best_beside(self, plain: Deployment) -> Deployment:
+        """A tree that nothing is known of is tried only where its drafter has no chain to go by."""
+        offers = self._offers(plain)
+        best = self._simplest(offers, offers) or plain
+        if best.is_plain:
+            rivals = (each for each in self._in(plain) if self._is_clearly_slower(plain, each))
+            substitutes = (self._substitute(each) for each in rivals if not self._server.obstacle(each))
+            best = next((each for each in substitutes if each.basis == "untried"), plain)
+        return self._explained(best)
 
-    def _verdict(self, ranked: Sequence[Deployment], passed: bool) -> str:
-        if not ranked:
-            return "No lossless speculative cell was timed."
-        if passed:
-            return f"Plain decoding wins among the setups that {self._server.name} can run."
-        return f"Plain decoding wins. The nearest is {ranked[0]}."
+    def _one_drafter(self, plains: Sequence[Deployment]) -> list[Deployment]:
+        """A choice at each batch size, all with one drafter: a server loads no more.
+
+        The drafter whose speed-ups have the greatest product sets the mark that a simpler one must meet.
+        """
+        offers = [self._offers(plain) for plain in plains]
+        families = dict.fromkeys(each.family for pool in offers for each in pool)
+        own = [[[e for e in pool if e.is_plain or e.family == one] for pool in offers] for one in families]
+        marks = max(own, key=lambda pools: math.prod(pool[0].speedup.value for pool in pools))
+        picks = ([pick for pick in map(self._simplest, pools, marks) if pick] for pools in own)
+        whole = (each for each in picks if len(each) == len(plains))
+        simplest = min(whole, key=lambda each: sorted((pick.complexity for pick in each), reverse=True))
+        return [self._explained(pick) for pick in simplest]
+
+    def _in(self, anchor: Deployment) -> list[Deployment]:
+        return [each for each in self._ranked if each.setting == anchor.setting]
+
+    def _offers(self, plain: Deployment) -> list[Deployment]:
+        """What the server can run as it is, the fastest first."""
+        runnable = (each for each in self._in(plain) if not self._hindrance(each))
+        return sorted([plain, *runnable], key=lambda each: -each.speedup.value)
+
+    def _simplest(self, offers: Sequence[Deployment], rivals: Sequence[Deployment]) -> Deployment | None:
+        """That no rival clearly beats."""
+        in_order = sorted(offers, key=lambda each: each.complexity)
+        return next((o for o in in_order if not any(self._is_clearly_slower(o, r) for r in rivals)), None)
+
+    def _is_clearly_slower(self, one: Deployment, rival: Deployment) -> bool:
+        if rival.speedup.value <= one.speedup.value:
+            return False
+        low = math.nan
+        if one.is_plain:
+            low = rival.speedup.low
+        elif rival.is_plain:
+            low = 1 / one.speedup.high
+        elif one.basis == rival.basis == "measured":
+            low = self._results.compare(rival.name, one.name, SPEEDUP).low
+        return rival.speedup.value > MARGIN * one.speedup.value if math.isnan(low) else low > 1
+
+    def _explained(self, choice: Deployment) -> Deployment:
+        """With the reason why each drafter that is ahead of it was not taken."""
+        ranked, reasons = self._in(choice), dict[tuple[object, bool], str]()
+        for each in ranked:
+            if each.speedup.value > 1 and not each.speedup.value <= choice.speedup.value:
+                reasons.setdefault((each.family, bool(self._hindrance(each))), self._passed(each, choice))
+        if not choice.is_plain or any(not hindered for _, hindered in reasons):
+            return choice.noting(*reasons.values())
+        if reasons:
+            verdict = f"Plain decoding wins among the setups that {self._server.name} can run."
+        elif ranked:
+            verdict = f"Plain decoding wins. The nearest is {ranked[0]}."
+        else:
+            verdict = "No lossless speculative cell was timed."
+        return choice.noting(verdict, *reasons.values())
+
+    def _passed(self, faster: Deployment, choice: Deployment) -> str:
+        if hindrance := self._hindrance(faster):
+            return hindrance
+        if self._is_clearly_slower(choice, faster):
+            return f"{faster} is faster here, but one server loads one drafter."
+        remedy = "More prompts would tell" if faster.basis == "measured" else "It is only predicted"
+        return f"{faster} is ahead, but not clearly, so the simpler setup is taken. {remedy}."
 
     def _substitute(self, cell: Deployment) -> Deployment:
         """The cell's drafter under the best tree that the server has."""
-        kin = (each for each in self._ranked if each.family == cell.family and not self._hindrance(each))
+        kin = (each for each in self._in(cell) if each.family == cell.family and not self._hindrance(each))
         tree = self._server.nearest(cell.tree)
         return next(kin, replace(cell, tree=tree, basis="untried", speedup=Interval()))
 
@@ -89,8 +150,3 @@ class Chooser:
         if self._server.nearest(setup.tree) != setup.tree:
             return f"{self._server.name} {self._server.trees}, so it cannot express {setup}."
         return None
-
-
-def _plain(beside: Deployment) -> Deployment:
-    facts = replace(beside.facts, strategy="baseline", options={}, verify=None)
-    return replace(beside, facts=facts, tree=TreeSize.chain(0), speedup=Interval(1, 1, 1), notes=())

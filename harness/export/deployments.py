@@ -14,6 +14,7 @@ from harness.analysis import Results, store
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
 from harness.analysis.ranking import contenders
+from harness.analysis.throughput import SPEEDUP
 from harness.export.checkpoints import ModelFiles
 
 DYNAMIC_WIDTH = 4
@@ -40,7 +41,7 @@ class TreeSize:
 class Deployment:
     facts: store.CellFacts
     setting: str
-    speedup: Interval
+    speedup: Interval  # end to end, so with prefill
     timed: bool  # False for a cell that did not run, or whose runner has no clock
     contends: bool  # timed, and neither lossy nor faulty
     tree: TreeSize  # of depth 0 for plain decoding
@@ -51,12 +52,14 @@ class Deployment:
     chat_template: str | None
     basis: Literal["measured", "predicted", "untried"] = "measured"
     notes: tuple[str, ...] = ()
+    schedule: tuple["Deployment", ...] = ()  # for one server whose draft length follows the batch size
 
     def noting(self, *notes: str) -> "Deployment":
         return replace(self, notes=(*self.notes, *notes))
 
     def __str__(self) -> str:
-        return self.name if math.isnan(self.speedup.value) else f"{self.name} ({self.speedup.value:.2f}x)"
+        figure = f"{'predicted ' * (self.basis == 'predicted')}{self.speedup.value:.2f}x"
+        return self.name if math.isnan(self.speedup.value) else f"{self.name} ({figure})"
 
     @property
     def name(self) -> str:
@@ -75,8 +78,20 @@ class Deployment:
 
     @property
     def family(self) -> tuple[str, ...]:
-        """Equal for the cells of one drafter in one setting."""
-        return self.setting, self.strategy, self.drafter.path, json.dumps(self.facts.options, sort_keys=True)
+        """Equal for all that use one drafter."""
+        return self.strategy, self.drafter.path, json.dumps(self.facts.options, sort_keys=True)
+
+    @property
+    def complexity(self) -> tuple[Any, ...]:
+        """A sort key: plain decoding, then what ran, no weights to load, a chain, and few nodes."""
+        drafter, tree = (self.basis != "measured", bool(self.drafter.path)), self.tree
+        return () if self.is_plain else (*drafter, tree.kind != "chain", tree.nodes, -self.speedup.value)
+
+    def plain(self) -> "Deployment":
+        """Plain decoding in the same setting."""
+        facts = replace(self.facts, cell="plain decoding", strategy="baseline", options={}, verify=None)
+        tree, speedup = TreeSize.chain(0), Interval(1, 1, 1)
+        return replace(self, facts=facts, tree=tree, speedup=speedup, drafter=ModelFiles(""), notes=())
 
 
 def read_cells(results: Results, folder: Path) -> list[Deployment]:
@@ -91,7 +106,7 @@ def read_cells(results: Results, folder: Path) -> list[Deployment]:
             Deployment(
                 facts=facts,
                 setting=row["setting"],
-                speedup=Interval(row["speedup"], row["speedup_low"], row["speedup_high"]),
+                speedup=Interval(*(row[SPEEDUP + end] for end in ("", "_low", "_high"))),
                 timed=pd.notna(row["tokens_per_s"]),
                 contends=row["cell"] in sound,
                 tree=_tree(facts),
@@ -106,31 +121,23 @@ def read_cells(results: Results, folder: Path) -> list[Deployment]:
 
 
 def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deployment]:
-    """Each drafter's best chain at each batch size. Where it ran, the measurement stands in its place.
-
-    The user's own costs are their server's, so they count for more than this device's measurements.
-    """
-    rows = plan.candidates
-    chains = rows[(rows["nodes"] == rows["depth"]) & rows["predicted"].notna()]
-    best = chains.sort_values("predicted", ascending=False, kind="stable")
+    """The plan's chains that have a prediction and no measurement, at every batch size."""
+    rows, estimated = plan.throughput, set(plan.candidates["drafter"][~plan.candidates["exact"]])
     baselines = {cell.facts.batch_size: cell for cell in cells if cell.is_plain}
-    for row in best.drop_duplicates(["drafter", "batch_size"]).itertuples():
-        if (plain := baselines.get(row.batch_size)) and (plan.stored.own_costs or pd.isna(row.cell)):
-            drafter = plan.stored.drafters[row.drafter]
-            yield replace(
-                plain,
-                facts=replace(
-                    plain.facts,
-                    cell=f"{row.drafter} K={row.depth}",
-                    strategy=drafter.strategy,
-                    options=drafter.options,
-                ),
-                speedup=Interval(float(row.predicted)),
-                tree=TreeSize.chain(int(row.depth)),
-                drafter=ModelFiles(drafter.path or ""),
-                basis="predicted",
-                notes=() if row.exact else ("The prediction rests on estimated acceptance.",),
-            )
+    chains = rows[~rows["measured"] & (rows["nodes"] == rows["depth"]) & (rows["depth"] > 0)]
+    for row in chains.itertuples() if baselines else ():
+        drafter, size = plan.stored.drafters[row.drafter], int(row.batch_size)
+        plain = baselines.get(size) or replace(next(iter(baselines.values())), setting=f"batch_size={size}")
+        facts = replace(plain.facts, cell=row.setup, strategy=drafter.strategy, options=drafter.options)
+        yield replace(
+            plain,
+            facts=replace(facts, batch_size=size),
+            speedup=Interval(float(row.end_to_end_speedup)),
+            tree=TreeSize.chain(int(row.depth)),
+            drafter=ModelFiles(drafter.path or ""),
+            basis="predicted",
+            notes=("The prediction rests on estimated acceptance.",) * (row.drafter in estimated),
+        )
 
 
 def _tree(facts: store.CellFacts) -> TreeSize:

@@ -25,7 +25,10 @@ def script(server: Server, setups: Sequence[Deployment]) -> str:
 
 def _block(server: Server, setup: Deployment) -> str:
     launch = server.launch(setup)
-    notes = [*_headline(setup), *setup.notes, *launch.notes, *_left_behind(setup)]
+    choices = [note for each in setup.schedule for note in (*_headline(each), *each.notes)]
+    if not choices:
+        choices = [*[f"[{setup.setting}]"] * bool(setup.setting), *_headline(setup)]
+    notes = [*choices, *setup.notes, *launch.notes, *_left_behind(setup)]
     lines = [_paragraph(note) for note in notes]
     if launch.preparation:
         lines.append(_paragraph(f"{server.name} reads only GGUF files. Make them first, with its converter:"))
@@ -35,8 +38,6 @@ def _block(server: Server, setup: Deployment) -> str:
 
 def _headline(setup: Deployment) -> Iterator[str]:
     facts, (speedup, low, high) = setup.facts, setup.speedup
-    if setup.setting:
-        yield f"[{setup.setting}]"
     where = f"at batch size {facts.batch_size}" + (f" on {facts.device}" if facts.device else "")
     where += f", in {facts.dtype}" if facts.dtype else ""
     where += "" if facts.runner == "engine" else f", with runner={facts.runner}"
@@ -51,8 +52,8 @@ def _headline(setup: Deployment) -> Iterator[str]:
     elif math.isnan(speedup):
         yield f"{setup.name}: {what}. It was not timed against a baseline, so its speed-up is unknown."
     else:
-        bounds = "" if math.isnan(low) else f" (95% interval {low:.2f} to {high:.2f})"
-        yield f"{setup.name}: {what}, measured {speedup:.2f}x{bounds} {where}."
+        bounds = "too few samples for bounds" if math.isnan(low) else f"95% interval {low:.2f} to {high:.2f}"
+        yield f"{setup.name}: {what}, measured {speedup:.2f}x with prefill ({bounds}) {where}."
         if speedup >= 1 and low <= 1:
             yield "That is not clearly faster than plain decoding."
 

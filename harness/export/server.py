@@ -32,6 +32,7 @@ class Server(ABC):
     methods: Mapping[str, str]  # its name for each of our strategies
     trees = "drafts only chains"
     quantises = False
+    schedules: tuple[str, ...] = ()  # the strategies whose draft length can follow the batch size
 
     def obstacle(self, cell: Deployment) -> str | None:
         """Why it cannot run this cell's drafter under any tree."""

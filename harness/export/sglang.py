@@ -26,9 +26,9 @@ class SGLang(Server):
         launch, tree = Launch([["python", "-m", "sglang.launch_server"]]), cell.tree
         launch.add("--model-path", cell.target.argument)
         launch.add_loading(cell)
-        launch.add("--max-running-requests", cell.facts.batch_size)
         if cell.is_plain:
             return launch
+        launch.add("--max-running-requests", cell.facts.batch_size)
         launch.add("--speculative-algorithm", self.methods[cell.strategy])
         if cell.strategy == "ngram":
             launch.add("--speculative-ngram-max-bfs-breadth", tree.width)

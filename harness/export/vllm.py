@@ -1,6 +1,7 @@
-"""vLLM, after `vllm/config/speculative.py` and `vllm/engine/arg_utils.py`."""
+"""vLLM, after `vllm/config/speculative.py`, `engine/arg_utils.py` and `v1/spec_decode/dynamic/utils.py`."""
 
 import json
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +17,7 @@ class VLLM(Server):
     methods = MappingProxyType(
         {"draft": "draft_model", "ngram": "ngram", "medusa": "medusa", "eagle3": "eagle3"}
     )
+    schedules = ("draft", "ngram", "eagle3")  # Its Medusa asserts one fixed length.
 
     def obstacle(self, cell: Deployment) -> str | None:
         if found := super().obstacle(cell):
@@ -41,13 +43,17 @@ class VLLM(Server):
     def launch(self, cell: Deployment) -> Launch:
         launch = Launch([["vllm", "serve", cell.target.argument]])
         launch.add_loading(cell)
-        launch.add("--max-num-seqs", cell.facts.batch_size)
         if cell.is_plain:
             return launch
         config: dict[str, Any] = {
             "method": self.methods[cell.strategy],
             "num_speculative_tokens": cell.tree.depth,
         }
+        if cell.schedule:
+            config["num_speculative_tokens_per_batch_size"] = _ranges(cell.schedule)
+            launch.notes += _schedule_notes(cell)
+        else:
+            launch.add("--max-num-seqs", cell.facts.batch_size)
         if cell.strategy == "ngram":
             config["prompt_lookup_min"] = cell.option("min_match", 1)
             config["prompt_lookup_max"] = cell.option("max_match", 6)
@@ -58,3 +64,29 @@ class VLLM(Server):
             launch.notes.append(f"{MEDUSA_LAYOUT}. These are not on this machine, so check theirs.")
         launch.add("--speculative-config", json.dumps(config))
         return launch
+
+
+def _ranges(schedule: Sequence[Deployment]) -> list[list[int]]:
+    """[first, last, length], inclusive and from 1. vLLM keeps the last length for all larger batches.
+
+    A batch between two planned sizes takes the larger's length, since too long a draft costs more than too
+    short a one. Nothing is known beyond the largest, so drafting stops there.
+    """
+    lengths = {each.facts.batch_size: each.tree.depth for each in schedule}
+    if lengths[max(lengths)]:
+        lengths[max(lengths) + 1] = 0
+    ranges: list[list[int]] = []
+    for size, length in lengths.items():
+        if ranges and ranges[-1][2] == length:
+            ranges[-1][1] = size
+        else:
+            ranges.append([ranges[-1][1] + 1 if ranges else 1, size, length])
+    return ranges
+
+
+def _schedule_notes(cell: Deployment) -> Iterator[str]:
+    if not (largest := cell.schedule[-1]).is_plain:
+        yield f"Drafting stops above batch size {largest.facts.batch_size}, the largest planned."
+    if cell.drafter.path:
+        yield "At length 0 vLLM still runs the drafter once a step, so that is slower than plain decoding."
+    yield "With --data-parallel-size above 1, vLLM ignores the ranges and always drafts the greatest length."

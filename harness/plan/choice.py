@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness.analysis.plan import Candidate, best_of, frame, ranked
+from harness.analysis.plan import best_of, frame, ranked
+from harness.analysis.stored_plan import Candidate
 from harness.config import Cell, Component
 from harness.plan.config import Command
 from harness.plan.costs import Costs
@@ -33,7 +34,7 @@ def candidates(
     )
     predictors = [Predictor(turns, costs, step) for turns in (recording.turns, chosen, held_out) if turns]
     depth = recording.turns[0].ranks.shape[1]
-    found = search(Replay(chosen), depth, command.options.max_nodes)
+    found = search(Replay(chosen), depth, command.options.max_nodes, command.options.chains_only)
     for tree in dict.fromkeys([*found, *(tree for tree in named if len(tree[-1]) <= depth)]):
         rows = zip(
             *(predict(tree, command.batch_sizes, recording.trimmed) for predict in predictors), strict=True

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from hydra.core.override_parser.types import OverrideType
-from pydantic import Field
+from pydantic import Field, StrictBool
 from pydantic.dataclasses import dataclass
 
 from harness.config import Cell, structure
@@ -26,6 +26,7 @@ class PlanConfig:
     max_nodes: Annotated[int, Field(strict=True, ge=1, le=256)]
     batch_sizes: tuple[Annotated[int, Field(strict=True, ge=1, le=4096)], ...]
     confirm: Annotated[int, Field(strict=True, ge=0, le=100)]
+    chains_only: StrictBool
     costs: Text | None
 
 

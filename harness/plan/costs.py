@@ -11,7 +11,7 @@ import pandas as pd
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
-from harness.analysis.plan import sealing
+from harness.analysis.stored_plan import sealing
 from harness.analysis.tables import csv_text
 from harness.errors import UserError
 

@@ -1,16 +1,19 @@
 """What a plan leaves in its folder: `plan.json` and `best_tree.json`."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis import store
-from harness.analysis.plan import PLAN_FILE, Candidate, PlannedDrafter, StoredPlan, write_plan
+from harness.analysis.stored_plan import PLAN_FILE, Candidate, PlannedDrafter, StoredPlan, write_plan
 from harness.errors import UserError
 from harness.experiment.jobs import Job, drafter_key
 from harness.experiment.records import drafter_options
 from harness.plan import choice
+from harness.plan.costs import Costs
+from harness.plan.ranks import contexts
 from harness.plan.recorder import Recorder, Recording
 from harness.plan.replay import Replay
 
@@ -18,7 +21,11 @@ BEST_TREE = "best_tree.json"
 
 
 def write_outcome(
-    recorder: Recorder, recordings: Sequence[Recording], candidates: Sequence[Candidate], jobs: Sequence[Job]
+    recorder: Recorder,
+    recordings: Sequence[Recording],
+    costs: Costs,
+    candidates: Sequence[Candidate],
+    jobs: Sequence[Job],
 ) -> None:
     command = recorder.command
     notes = [*recorder.notes, *_gaps(recorder, recordings, candidates)]
@@ -32,6 +39,8 @@ def write_outcome(
         if job.shape and not job.obstacle
     }
     chosen, held_out = choice.halves(recordings[0])
+    context = float(contexts(recordings[0].turns).mean())
+    plain_ms = {size: costs.verify(size, context, 0) for size in command.batch_sizes}
     plan = StoredPlan(
         cells={job.name: job.fingerprint for job in jobs},
         drafters={name: _described(each) for name, each in by_name.items()},
@@ -43,6 +52,8 @@ def write_outcome(
         files=[path.name for path in recorder.files],
         notes=notes,
         candidates=[replace(c, cell=runs.get((c.drafter, c.batch_size, c.paths))) for c in candidates],
+        chains_only=command.options.chains_only,
+        plain_ms={size: ms for size, ms in plain_ms.items() if math.isfinite(ms)},
     )
     write_plan(command.sweep.output_dir, plan)
     described = {key: value for key, value in vars(best).items() if key not in ("searched", "cell")}

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from harness.analysis import store
-from harness.analysis.plan import check_seal, sealing
+from harness.analysis.stored_plan import check_seal, sealing
 
 UNRANKED = -1
 """For a token that the drafter did not offer, for any below it, and past the end of the output."""

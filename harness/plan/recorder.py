@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness.analysis.plan import is_damaged, seal_of
+from harness.analysis.stored_plan import is_damaged, seal_of
 from harness.engine import Completion, Drafter, Engine, Shape
 from harness.engine.shapes import sparse
 from harness.engine.verifier import choose_rule
@@ -93,8 +93,9 @@ class Recorder:
         if any(row.step == step for row in self.costs):
             return
         replay, lengths = Replay(recording.turns), contexts(recording.turns)
-        depth, max_nodes = replay.ranks.shape[1], self.command.options.max_nodes
-        ceiling = float(replay.accepted_lengths(search(replay, depth, max_nodes)).max())
+        depth, options = replay.ranks.shape[1], self.command.options
+        max_nodes = min(depth, options.max_nodes) if options.chains_only else options.max_nodes
+        ceiling = float(replay.accepted_lengths(search(replay, depth, max_nodes, options.chains_only)).max())
         text = [token for turn in recording.turns for token in turn.output_ids]
         short, long = np.percentile(lengths, [10, 90])
         spread = sorted({int(min(short, lengths.mean())), int(max(long, lengths.mean()))})

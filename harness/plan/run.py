@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from rich.console import Console
 
 from harness.analysis import Results, store
-from harness.analysis.plan import PLAN_FILE, Candidate
+from harness.analysis.stored_plan import PLAN_FILE, Candidate
 from harness.config import Cell
 from harness.config.composer import Composer
 from harness.config.sweep import baseline_of
@@ -41,10 +42,7 @@ def run_plan(composer: Composer, command: Command) -> Results:
     leads = _leads(command, asked)
     with folder.claim(sweep.output_dir):
         store.update_manifest(sweep.output_dir, {})
-        # Named for all that its times depend on, so that a resumed plan takes them up and no other does.
-        extent = command.batch_sizes, command.run_sizes, command.named_trees, command.options.max_nodes
-        key = digest([job.fingerprint for job in (*leads.values(), *asked)], extent)
-        recorder = Recorder(command, (sweep.output_dir / PLAN_FILE).with_name(f"costs-{key}.csv"))
+        recorder = Recorder(command, _costs_file(command, [*leads.values(), *asked]))
         recordings = [
             recording
             for name, job in leads.items()
@@ -61,7 +59,7 @@ def run_plan(composer: Composer, command: Command) -> Results:
         sweep = replace(sweep, cells=_cells(command, asked, recordings, candidates), single=False)
         jobs = make_jobs(sweep)
         if recordings or not recorder.left_to_measure:
-            write_outcome(recorder, recordings, candidates, jobs)
+            write_outcome(recorder, recordings, costs, candidates, jobs)
         else:
             clear_outcome(sweep.output_dir)
         return run_jobs(console, composer, sweep, jobs, loader)
@@ -89,6 +87,13 @@ def _named(command: Command, asked: Sequence[Job], lead: Job) -> list[FixedShape
     """The fixed trees that the user named for a drafter."""
     own = [job for job in asked if command.named_trees and drafter_key(job.cell) == drafter_key(lead.cell)]
     return [job.shape for job in own if isinstance(job.shape, FixedShape)]
+
+
+def _costs_file(command: Command, jobs: Sequence[Job]) -> Path:
+    """Named for all that its times depend on, so that a resumed plan takes them up and no other does."""
+    trees = command.named_trees, command.options.max_nodes, command.options.chains_only
+    key = digest([job.fingerprint for job in jobs], command.batch_sizes, command.run_sizes, trees)
+    return (command.sweep.output_dir / PLAN_FILE).with_name(f"costs-{key}.csv")
 
 
 def _recording(

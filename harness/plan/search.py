@@ -10,7 +10,7 @@ TRIED = 8  # the likeliest nodes that are replayed as a tree's next
 PathTree = tuple[Path, ...]
 
 
-def search(replay: Replay, depth: int, max_nodes: int) -> list[PathTree]:
+def search(replay: Replay, depth: int, max_nodes: int, chains_only: bool = False) -> list[PathTree]:
     """For each depth up to `depth`: its chain, then the best tree found of each larger size.
 
     Taking the most frequent nodes is optimal if rounds start anywhere. They start after a miss, so that
@@ -21,7 +21,8 @@ def search(replay: Replay, depth: int, max_nodes: int) -> list[PathTree]:
     for limit in range(1, min(depth, max_nodes) + 1):
         best = frequent = tuple((0,) * size for size in range(1, limit + 1))
         trees.append(best)
-        while len(best) < max_nodes and (following := _likeliest(best, frequencies, limit)):
+        most = limit if chains_only else max_nodes
+        while len(best) < most and (following := _likeliest(best, frequencies, limit)):
             frequent = (*frequent, *_likeliest(frequent, frequencies, limit)[:1])
             rivals = [frequent] * (len(frequent) > len(best)) + [(*best, node) for node in following]
             best = rivals[int(replay.accepted_lengths(rivals).argmax())]

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 from harness.analysis import load, store
+from harness.analysis.stored_plan import Candidate, PlannedDrafter, StoredPlan, write_plan
 from harness.export.__main__ import main
 from tests.analysis import synthetic
 
@@ -20,21 +21,30 @@ class Run:
     """A stored run whose cells have exactly the speed-ups that they are given."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.prompts, self.prefill_s = folder, 4, 0.0
 
-    def add(self, cell, speedup=1.0, *, batch_size=1, config=None, **facts):
-        def turns(seconds):
-            return [synthetic.plain(str(prompt), 4, seconds=seconds) for prompt in range(3)]
+    def add(self, cell, speedup=1.0, *, batch_size=1, config=None, noise=0.0, prefill_s=0.0, **facts):
+        """`speedup` is in decoding, which takes the baseline 4 s. `prefill_s` is the drafter's own."""
+
+        def turns(seconds, noise=0.0, prefill_s=self.prefill_s):
+            times = (seconds * (1 + noise * (-1) ** (prompt // 2)) for prompt in range(self.prompts))
+            return [
+                synthetic.plain(str(prompt), 4, seconds=s * batch_size, live=batch_size, prefill_s=prefill_s)
+                for prompt, s in enumerate(times)
+            ]
 
         baseline = "baseline" if batch_size == 1 else f"baseline-b{batch_size}"
         facts = {"model": "org/target", "batch_size": batch_size, "baseline": baseline} | facts
         shared = {key: facts[key] for key in ("model", "batch_size", "baseline", "runner") if key in facts}
+        facts["fingerprint"] = shared["fingerprint"] = "same"
         if not (self.folder / "cells" / facts["baseline"]).exists():
             synthetic.store(self.folder, facts["baseline"], turns(1.0), **shared)
         if not cell.startswith("ngram"):
             facts.setdefault("drafter", "org/drafter")
         if facts.get("status", "ok") == "ok":
-            synthetic.store(self.folder, cell, turns(1 / speedup), turns(1.0), **facts)
+            synthetic.store(
+                self.folder, cell, turns(1 / speedup, noise, self.prefill_s + prefill_s), turns(1.0), **facts
+            )
         else:
             synthetic.store(self.folder, cell, **facts)
         if config:
@@ -45,6 +55,37 @@ class Run:
     def chain(self, cell, speedup, depth, **facts):
         paths = [[0] * length for length in range(1, depth + 1)]
         return self.add(cell, speedup, draft_length=depth, nodes=depth, tree_paths=paths, **facts)
+
+    def plan(self, *rows, **fields):
+        """A row is (drafter, batch size, depth, nodes, predicted, cell). A plain step takes 1 s a request."""
+        drafters = {
+            "ours": PlannedDrafter("eagle3", "org/drafter", {}),
+            "heads": PlannedDrafter("medusa", "org/drafter", {}),
+            "another": PlannedDrafter("ngram", None, {}),
+        }
+        candidates = [
+            Candidate(
+                **{"drafter": name, "strategy": drafters[name].strategy, "batch_size": size, "cell": cell},
+                **{
+                    "depth": depth,
+                    "nodes": nodes,
+                    "paths": ((0,),),
+                    "searched": True,
+                    "exact": name == "ours",
+                },
+                **{f"accepted_length{half}": 2 for half in ("", "_chosen", "_held_out")},
+                **{f"predicted{half}": predicted for half in ("", "_chosen", "_held_out")},
+            )
+            for name, size, depth, nodes, predicted, cell in rows
+        ]
+        defaults = {"batch_size": 1, "own_costs": False, "plain_ms": {row[1]: 1000 * row[1] for row in rows}}
+        defaults |= {"best_joint": [1], "chosen": ["0"], "held_out": ["1"], "files": [], "notes": []}
+        cells = dict.fromkeys(store.cell_names(self.folder), "same")
+        write_plan(
+            self.folder,
+            StoredPlan(cells=cells, drafters=drafters, candidates=candidates, **defaults | fields),
+        )
+        return self
 
     def dynamic(self, cell, speedup, **facts):
         return self.add(cell, speedup, tree="dynamic", draft_length=5, nodes=15, tree_width=3, **facts)

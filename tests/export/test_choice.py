@@ -1,16 +1,10 @@
 """Which cell and tree are exported."""
 
 import json
-import math
 from dataclasses import replace
-from types import SimpleNamespace
 
-import pandas as pd
 import pytest
 
-import harness
-from harness.analysis.plan import PlannedDrafter
-from harness.export import __main__ as command
 from tests.analysis import synthetic
 
 
@@ -21,29 +15,8 @@ def speculation(words):
     return config["method"], config["num_speculative_tokens"]
 
 
-@pytest.fixture
-def plan(monkeypatch):
-    """Gives the run a plan. A row is (drafter, batch size, depth, nodes, predicted, cell)."""
-
-    def plan(*rows, own_costs=False):
-        def load(folder):
-            results = harness.load(folder)
-            table = pd.DataFrame(
-                rows, columns=["drafter", "batch_size", "depth", "nodes", "predicted", "cell"]
-            )
-            drafters = {
-                "ours": PlannedDrafter("eagle3", results.summary["drafter"].dropna().iloc[0], {}),
-                "another": PlannedDrafter("ngram", None, {}),
-            }
-            stored = SimpleNamespace(drafters=drafters, own_costs=own_costs)
-            planned = SimpleNamespace(
-                candidates=table.assign(exact=table["drafter"] == "ours"), stored=stored
-            )
-            return SimpleNamespace(summary=results.summary, manifests=results.manifests, plan=planned)
-
-        monkeypatch.setattr(command, "load", load)
-
-    return plan
+def ranges(words):
+    return json.loads(words[-1])["num_speculative_tokens_per_batch_size"]
 
 
 def test_lossy_and_faulty_cells_never_win_but_may_be_named(run, export):
@@ -65,7 +38,7 @@ def test_each_setting_gets_a_command_and_plain_decoding_may_win(run, export):
     run.chain("eagle3-b1", 2, 3).chain("eagle3-b8", 0.8, 3, batch_size=8)
     (small, large), comments = export("vllm")
     assert speculation(small) == ("eagle3", 3)
-    assert large == ["vllm", "serve", "org/target", "--max-num-seqs", "8"]
+    assert large == ["vllm", "serve", "org/target"]
     assert "Plain decoding wins. The nearest is eagle3-b8 (0.80x)" in comments
     assert "Plain decoding is faster" in export("vllm", "--cell", "eagle3-b8")[1]
     assert export("vllm", "--cell", "baseline-b8")[0] == [large]
@@ -106,43 +79,98 @@ def test_a_chain_is_known_by_its_shape(run, export):
         assert "cannot express" not in comments
 
 
+def test_prefill_decides_between_two_cells(run, export):
+    run.chain("draft", 2, 3, prefill_s=3).chain("eagle3", 1.25, 3)
+    [words], comments = export("vllm")
+    assert speculation(words) == ("eagle3", 3) and "measured 1.25x with prefill" in comments
+    assert "Plain decoding is faster" in export("vllm", "--cell", "draft")[1]
+
+
 @pytest.mark.parametrize(
-    ("ran", "unrun", "depth", "label"),
-    [
-        (1.5, 1.8, 4, "predicted 1.80x"),
-        (1.9, 1.8, 2, "measured 1.50x"),  # the plan itself prefers the chain that ran
-        (1.2, 1.4, 2, "measured 1.50x"),
-        (1.5, math.nan, 2, "measured 1.50x"),
-    ],
+    ("noise", "ngram", "expected"),
+    [(0, 1.06, ("eagle3", 2)), (0.6, 1.06, ("ngram", 1)), (0.6, 0.5, None)],
 )
-def test_a_predicted_chain_must_beat_both_figures_of_a_measured_one(
-    run, export, plan, ran, unrun, depth, label
-):
-    run.fixed("eagle3-tree", 2).chain("eagle3-k2", 1.5, 2)
-    plan(
-        ("ours", 1, 3, 5, 2.1, "eagle3-tree"),
-        ("ours", 1, 2, 2, ran, "eagle3-k2"),
-        ("ours", 1, 4, 4, unrun, None),
-        ("ours", 8, 5, 5, 9.0, None),
-        ("another", 1, 6, 6, 9.0, None),
-    )
+def test_a_lead_within_noise_gives_way_to_the_simpler_setup(run, export, noise, ngram, expected):
+    run.prompts = 24
+    run.chain("eagle3", 1.1, 2, noise=noise).chain("ngram", ngram, 1)
+    [words], comments = export("vllm")
+    assert speculation(words) == expected
+    assert ("eagle3 (1.10x) is ahead, but not clearly" in comments) == bool(noise)
+
+
+@pytest.mark.parametrize(("speedup", "expected"), [(1.04, None), (1.5, ("ngram", 2))])
+def test_without_an_interval_a_lead_must_pass_five_percent(run, export, speedup, expected):
+    run.prompts = 1
+    run.chain("ngram", speedup, 2)
+    assert speculation(export("vllm")[0][0]) == expected
+
+
+@pytest.mark.parametrize("server", ["vllm", "sglang", "llama.cpp"])
+def test_plain_decoding_is_not_capped_at_one_request(run, export, server):
+    run.chain("ngram", 0.5, 2)
+    [words], _ = export(server)
+    assert not {"--max-num-seqs", "--max-running-requests", "--parallel"} & set(words)
+
+
+@pytest.mark.parametrize(
+    ("ran", "depth", "label"), [(True, 2, "measured 1.50x"), (False, 4, "predicted 1.80x")]
+)
+def test_a_trees_drafter_gets_a_predicted_chain_only_if_none_ran(run, export, ran, depth, label):
+    run.fixed("eagle3-tree", 2)
+    if ran:
+        run.chain("eagle3-k2", 1.5, 2)
+    run.plan(("ours", 1, 3, 5, 2.1, "eagle3-tree"), ("ours", 1, 4, 4, 1.8, None))
     [words], comments = export("vllm")
     assert speculation(words) == ("eagle3", depth)
     assert label in comments
 
 
-def test_a_drafter_that_never_ran_is_offered_before_plain_decoding(run, export, plan):
-    run.chain("eagle3-k2", 0.8, 2)
-    plan(("ours", 1, 2, 2, 1.4, "eagle3-k2"), ("another", 1, 3, 3, 1.2, None))
+@pytest.mark.parametrize(("favourite", "offered"), [(1.3, True), (0.8, False)])
+def test_a_drafter_that_never_ran_is_offered_only_if_the_favourite_paid(run, export, favourite, offered):
+    run.chain("medusa", favourite, 2).plan(("heads", 1, 2, 2, 1.4, "medusa"), ("another", 1, 3, 3, 1.2, None))
+    [words], comments = export("llama.cpp")
+    assert ("ngram-simple" in words) == offered
+    assert ("predicted 1.20x" in comments and "estimated acceptance" in comments) == offered
+
+
+def test_a_plan_becomes_one_drafter_with_a_length_for_each_range(run, export):
+    run.chain("eagle3-b1", 2, 4).chain("ngram-b1", 1.2, 2)
+    run.chain("eagle3-b4", 1.3, 2, batch_size=4).chain("ngram-b4", 1.5, 1, batch_size=4)
+    run.plan(
+        *[("ours", 1, 4, 4, 2, "eagle3-b1"), ("another", 1, 2, 2, 1.2, "ngram-b1")],
+        *[("ours", 4, 2, 2, 1.3, "eagle3-b4"), ("another", 4, 1, 1, 1.5, "ngram-b4")],
+        *[("ours", 8, 2, 2, 1.2, None), ("ours", 16, 1, 1, 1.02, None), ("ours", 64, 1, 1, 0.7, None)],
+    )
     [words], comments = export("vllm")
-    assert speculation(words) == ("ngram", 3)
-    assert "predicted 1.20x" in comments and "estimated acceptance" in comments
+    assert speculation(words) == ("eagle3", 4) and "--max-num-seqs" not in words
+    assert ranges(words) == [[1, 1, 4], [2, 8, 2], [9, 64, 0]]
+    assert "predicted 1.20x at batch size 8" in comments
+    assert "ngram-b4 (1.50x) is faster here, but one server loads one drafter" in comments
+    assert len(export("sglang")[0]) == 2
+
+
+def test_drafting_stops_beyond_the_largest_planned_batch(run, export):
+    run.chain("ngram", 2, 3, batch_size=4)
+    run.plan(("another", 4, 3, 3, 2, "ngram"), ("another", 16, 3, 3, 1.5, None), batch_size=4)
+    [words], comments = export("vllm")
+    assert ranges(words) == [[1, 16, 3], [17, 17, 0]] and "stops above batch size 16" in comments
+
+
+def test_a_plan_in_which_nothing_pays_is_one_plain_command(run, export):
+    run.chain("ngram", 0.9, 3).plan(("another", 1, 3, 3, 1.1, "ngram"), ("another", 4, 1, 1, 0.8, None))
+    assert export("vllm")[0] == [["vllm", "serve", "org/target"]]
+
+
+def test_medusa_keeps_one_length(run, export):
+    run.chain("medusa", 2, 3).plan(("heads", 1, 3, 3, 2, "medusa"), ("heads", 4, 1, 1, 1.5, None))
+    [words], _ = export("vllm")
+    assert speculation(words) == ("medusa", 3) and "per_batch_size" not in words[-1]
 
 
 @pytest.mark.parametrize(("measured", "predicted", "expected"), [(0.8, 2.7, ("eagle3", 2)), (1.5, 0.9, None)])
-def test_a_users_costs_outrank_this_devices_timings(run, export, plan, measured, predicted, expected):
+def test_a_users_costs_outrank_this_devices_timings(run, export, measured, predicted, expected):
     run.chain("eagle3-k2", measured, 2)
-    plan(("ours", 1, 2, 2, predicted, "eagle3-k2"), own_costs=True)
+    run.plan(("ours", 1, 2, 2, predicted, "eagle3-k2"), own_costs=True)
     [words], comments = export("vllm")
     assert speculation(words) == expected
     assert "costs that you gave" in comments

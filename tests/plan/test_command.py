@@ -13,7 +13,6 @@ import pytest
 
 import harness
 from harness.analysis import plan_text
-from harness.analysis.plan import Plan
 from harness.config.composer import quote
 from harness.errors import UserError
 from harness.experiment import sweep
@@ -98,17 +97,26 @@ def test_each_half_has_its_own_figures(planned):
 
 
 def test_predictions_from_this_devices_costs_are_held_against_the_real_runs(planned):
-    stored, rows = planned[1].plan.stored, planned[1].plan.candidates.head(4)
+    made, rows = planned[1].plan, planned[1].plan.candidates.head(4)
     rows = rows.assign(predicted=[1.09, 1.5, 1.11, 9], measured=[1, 2, 1, None])
     line = "1 of 3 predictions came within 10% of the measured speed-up. The furthest was off by -25%."
-    assert line in plan_text.caveats(Plan(replace(stored, own_costs=False), rows))
-    assert line not in plan_text.caveats(Plan(stored, rows))
+    assert line in plan_text.caveats(
+        replace(made, stored=replace(made.stored, own_costs=False), candidates=rows)
+    )
+    assert line not in plan_text.caveats(replace(made, candidates=rows))
 
 
 def test_the_report_shows_the_plan(planned):
     out, _ = planned
     page = (out / "report.html").read_text()
-    for text in ("plan_frontier", "plan_break_even", "best_tree.json", "to stop paying by 4", "you supplied"):
+    for text in (
+        "plan_frontier",
+        "plan_break_even",
+        "plan_throughput",
+        "best_tree.json",
+        "to stop paying by 4",
+        "you supplied",
+    ):
         assert text in page
     assert (out / "tables" / "plan.csv").exists()
 

@@ -6,7 +6,7 @@ from harness.analysis.plots.acceptance import (
     acceptance_by_depth,
     tree,
 )
-from harness.analysis.plots.plan import break_even, frontier
+from harness.analysis.plots.plan import break_even, frontier, throughput
 from harness.analysis.plots.speed import against, speedup, time_split
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "break_even",
     "frontier",
     "speedup",
+    "throughput",
     "time_split",
     "tree",
 ]

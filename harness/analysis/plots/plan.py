@@ -1,4 +1,4 @@
-"""Plots of a plan. Lines are predicted; a point with a bar was measured."""
+"""Plots of a plan. A ring marks what was measured, and a dot what is only predicted."""
 
 from typing import Any
 
@@ -20,13 +20,42 @@ def frontier(results: Frames, ax: Axes | None = None) -> Axes:
 
 
 def break_even(results: Frames, ax: Axes | None = None) -> Axes:
-    """Each drafter's best speed-up at each batch size. Below 1, speculation has stopped paying."""
+    """Each drafter's best speed-up in decoding at each batch size. Below 1, it cannot pay."""
     leaders = _plan(results).leaders
     ax = _lines(results, leaders, "batch_size", ax)
     sizes = sorted(leaders["batch_size"].unique())
     ax.set_xscale("log", base=2)
     ax.set_xticks(sizes, [str(size) for size in sizes])
     ax.minorticks_off()
+    return ax
+
+
+def throughput(results: Frames, ax: Axes | None = None) -> Axes:
+    """Tokens per second in all against those of one user, for each drafter's best, measured if it ran."""
+    plan, ax = _plan(results), style.prepared(ax, "y")
+    x, y = "user_tokens_per_s", "end_to_end_tokens_per_s"
+    table = plan.throughput.sort_values(["batch_size", "measured"], ascending=[True, False], kind="stable")
+    table = table.drop_duplicates(["drafter", "batch_size"]).dropna(subset=x)
+    drafters = table.drop_duplicates("drafter").assign(tree=None)
+    marks: dict[bool, dict[str, Any]] = {
+        True: {"marker": "o", "markerfacecolor": "white", "markersize": 5, "linestyle": "none"},
+        False: {"marker": ".", "markersize": 5, "linestyle": "none"},
+    }
+    for name, look in zip(drafters["drafter"], style.line_styles(results, drafters), strict=True):
+        rows = table[table["drafter"] == name]
+        ax.plot(rows[x], rows[y], label=style.plain(name), **look | {"marker": ""})
+        for measured, points in rows.groupby("measured"):
+            ax.plot(points[x], points[y], color=look["color"], **marks[bool(measured)])
+    for measured in sorted(set(table["measured"]), reverse=True):
+        ax.plot([], [], color=style.INK, label="measured" if measured else "predicted", **marks[measured])
+    for row in plan.by_batch_size.dropna(subset=x).itertuples():
+        text = f"batch {row.batch_size}" + (f", K={row.depth}" if row.depth else "")
+        place = getattr(row, x), getattr(row, y)
+        ax.annotate(text, place, xytext=(4, 4), textcoords="offset points", color=style.INK)
+    ax.set(xlabel="Tokens per second for one user", ylabel="Tokens per second in all")
+    if len(table):
+        ax.set(xlim=(0, 1.3 * table[x].max()), ylim=(0, 1.12 * table[y].max()))
+    style.legend(ax)
     return ax
 
 
