@@ -24,7 +24,7 @@ LAYERS, BUDGET, POSITIONS = 4, 16, 64
 MOST_PARAMETERS = 3_000_000
 # The first pattern that matches a config's key gives its value, if the key's default is a number.
 SMALL = {
-    r"(decoder_|num_)?(hidden_)?layers|n_layers?|num_decoder_layers|encoder_layers": LAYERS,
+    r"(decoder_|num_)?(hidden_)?layers|n_layers?|num_decoder_layers|encoder_layers|num_blocks": LAYERS,
     r"indexer_kv_heads|n_shared_experts|num_expert_group": 1,
     r".*(key_value|kv|kv_n)_heads|num_query_groups|indexer_compress_ratio": 2,
     r".*heads|n_head": 4,
@@ -32,6 +32,7 @@ SMALL = {
     r"qk_head_dim|index(er)?_head_dim": 16,
     r".*head_(dim|size)|kv_channels|d_head|dim_head": 8,
     r"hidden_size|d_model|n_embd|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width": 32,
+    r"hidden_size_global|adapter_(in|out).*_(dim|size)|.*_channels?|.*byte_group_vocab": 32,
     r".*(intermediate|ffn).*(size|dim).*|n_inner|d_inner|dff|d_ff|dim_ff": 32,
     r".*_rank|hidden_size_per_layer_input|.*d_state|.*state_size": 16,
     r".*vocab_size.*": SIZES["vocab_size"],
@@ -89,7 +90,9 @@ TREE = [[1], [0], [1, 0], [0, 1], [0, 0], [0, 0, 0]]
 def outcome(kind, folder, **changes):
     """Exact, cut or refused, with the cause. It raises if our logits or tokens are not transformers'."""
     try:
-        path = save(small_model(kind, **changes), folder)
+        config = small_config(kind, **changes)
+        path = save(small_model(config), folder)
+        config.save_pretrained(path)  # The language model of a multimodal type saves only its own part.
         own = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").requires_grad_(False)
         own(input_ids=torch.arange(3, 3 + POSITIONS // 2)[None], use_cache=False)
     except Exception as error:  # None of our code has run yet.
@@ -140,9 +143,12 @@ def _decode_to_the_limit(model, own):
         assert witness(model, Sampling(), [completion]) is None
 
 
-def small_model(kind, **changes):
+def small_config(kind, **changes):
     default = AutoConfig.for_model(kind)
-    config = type(default)(**_shrink(default) | EXCEPTIONS.get(kind, {}) | changes)
+    return type(default)(**_shrink(default) | EXCEPTIONS.get(kind, {}) | changes)
+
+
+def small_model(config):
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("It stays large.")

@@ -15,7 +15,7 @@ IMPLEMENTATION = "specsweep"
 EXAMINING = "specsweep_examining"
 """As IMPLEMENTATION, but the model builds its masks, and a `DryRun` learns what each layer is given."""
 
-POSITIONS = ("position_ids", "cache_position")  # which reach attention, and which it needs no more
+UNNEEDED = ("position_ids", "cache_position", "logits_to_keep")  # They reach attention, and are not for it.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def attention(
     """transformers' convention: [B, heads, N, head size] in, [B, N, heads, head size] out."""
     layer: Any = module.layer_idx
     if isinstance(step, DryRun):
-        step.ignored |= {k for k, v in others.items() if isinstance(v, Tensor) and k not in POSITIONS}
+        step.ignored |= {k for k, v in others.items() if isinstance(v, Tensor) and k not in UNNEEDED}
         if hasattr(attention_mask, "window"):
             step.mask_windows[layer] = attention_mask.window  # type: ignore[union-attr]
         elif attention_mask is not None:

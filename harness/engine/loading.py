@@ -56,9 +56,9 @@ def adopt(
     prepare(module.eval().requires_grad_(False), dtype, device)
     try:
         probe = Probe(module, module.config.get_text_config().vocab_size, device)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, MemoryError):
         raise
-    except (RuntimeError, TypeError, ValueError) as error:  # Nothing of our attention has run yet.
+    except Exception as error:  # Nothing of our attention has run yet.
         raise IncompatibleError(
             f"{path} fails on a few tokens in {dtype}, with its own attention ({error!r}). "
             "Check that it is a causal LM for text, or try another model.dtype."

@@ -87,8 +87,8 @@ def _plain_pass(module: nn.Module, **inputs: Tensor) -> tuple[Tensor, list[Any]]
     """The logits, and the sum of each row that was looked up in an embedding table."""
     rows: list[Any] = []
 
-    def note(_table: nn.Module, _args: Any, found: Tensor) -> None:
-        rows.extend(found.sum(-1).flatten().tolist())
+    def note(_table: nn.Module, _args: Any, found: Any) -> None:
+        rows.extend(found.sum(-1).flatten().tolist() if isinstance(found, Tensor) else ())
 
     with ExitStack() as hooks:
         for table in (layer for layer in module.modules() if isinstance(layer, nn.Embedding)):
