@@ -2,9 +2,11 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -37,6 +39,17 @@ def rename(
                 "Save the drafter's tensors alone."
             )
     return {name: tensors[original] for name, original in stored.items()}
+
+
+@contextmanager
+def well_formed(path: str) -> Iterator[None]:
+    """A config may hold any type under any key, and a file any shape under any name."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, StrictDataclassError) as error:
+        raise UserError(
+            f"{path} has a malformed config value or tensor ({error!r}). Restore it from its source."
+        ) from error
 
 
 def announce(notes: list[str]) -> list[str]:

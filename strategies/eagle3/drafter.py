@@ -12,7 +12,7 @@ from harness.engine.cache import Geometry, KVCache
 from spec_kernels import Layout
 from strategies.eagle3.reader import Eagle3Checkpoint, read, read_network
 from strategies.eagle3.untrained import mend
-from strategies.layout import announce
+from strategies.layout import announce, well_formed
 
 
 class Eagle3(Drafter):
@@ -45,7 +45,8 @@ class Eagle3(Drafter):
 
     @staticmethod
     def check_checkpoint(path: str) -> None:
-        read_network(path)
+        with well_formed(path):
+            read_network(path)
 
     def _use(self, checkpoint: Eagle3Checkpoint) -> Drafter:
         self.checkpoint = checkpoint

@@ -3,7 +3,7 @@
 import torch
 
 from harness.engine import FINAL, Commit, Drafter, Frontier, Model, Ranking
-from strategies.layout import announce
+from strategies.layout import announce, well_formed
 from strategies.medusa.reader import read, read_network
 
 
@@ -23,7 +23,8 @@ class Medusa(Drafter):
 
     @staticmethod
     def check_checkpoint(path: str) -> None:
-        read_network(path)
+        with well_formed(path):
+            read_network(path)
 
     def allocate(self, slots: int, capacity: int) -> None:
         target = self.target

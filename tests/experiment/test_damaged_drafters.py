@@ -1,5 +1,6 @@
 """A damaged drafter is refused while the sweep is planned, before any model loads."""
 
+import json
 import shutil
 
 import pytest
@@ -62,3 +63,21 @@ def test_damaged_bytes(pickled, strategy, zipped):
 def test_damaged_tensors(pickled, strategy, change, message):
     with pytest.raises(UserError, match=message):
         pickled(strategy, change)[1]()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"eagle_config": "yes"},
+        {"rope_scaling": 2},
+        {"hidden_act": "swish2"},
+        {"rms_norm_eps": "small"},
+        {"hidden_size": "64"},
+    ],
+)
+def test_a_damaged_config(pickled, wrong):
+    file, plan = pickled("eagle3")
+    config = file.with_name("config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | wrong))
+    with pytest.raises(UserError, match=r"malformed config|lacks hidden_size"):
+        plan()
