@@ -86,8 +86,8 @@ class Backend:
 
         if not self.uses_triton:
             return apart()
-        together = partial(tree_attention.launch, q, *args, **options, fresh=(k, v, cos, sin))
-        return self._through_triton("tree_attention", apart, together)()
+        together = partial(tree_attention.launch, fresh=(k, v, cos, sin))
+        return self._through_triton("tree_attention", apart, lambda: together(q, *args, **options))()
 
     def _route(self, operation: str, twin: Callable[P, R], kernel: Callable[P, R]) -> Callable[P, R]:
         if self.uses_triton:

@@ -28,7 +28,7 @@ class RotaryTable(nn.Module):
 
     def serve(self, cache: KVCache | None) -> None:
         """Names the cache of the coming pass."""
-        self._cache = cache and ref(cache)
+        self._cache = ref(cache) if cache else None
 
     def before_pass(self, _parent: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
         """A hook for the module that calls this one, since only that is given the step."""
@@ -36,7 +36,7 @@ class RotaryTable(nn.Module):
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Angles:
         """Further arguments name a kind of layer, where kinds differ in their frequencies."""
-        cache = self._cache and self._cache()
+        cache = self._cache() if self._cache else None
         if cache is None:
             return self.original(x, position_ids, *args, **kwargs)
         tables, kind = self._tables.setdefault(cache, {}), (*args, *kwargs.values())
