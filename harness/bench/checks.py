@@ -114,6 +114,23 @@ def long_context(machine: Machine) -> Found:
     return _cells(sweeps.sweep(overrides))
 
 
+def replay(machine: Machine) -> Found:
+    """Over the target's own answers, it must accept what the engine does, round for round."""
+    sizes = machine.pick(
+        ["strategy=draft,ngram,medusa,eagle3", "tree=chain,dynamic", "max_new_tokens=48"],
+        ["strategy=eagle3", "max_new_tokens=8"],
+    )
+    results = sweeps.sweep([*machine.tiny_target(), "runner=engine,replay", *sizes])
+    rounds = results.rounds.merge(results.summary[["cell", "runner", "tree"]])
+    keys = ["strategy", "tree", "prompt_id", "round"]
+    accepted = rounds[rounds["strategy"] != "baseline"].pivot(index=keys, columns="runner", values="accepted")
+    if differing := list(accepted.index[accepted["engine"] != accepted["replay"]]):
+        raise UserError(
+            f"Replay differs from the engine in {len(differing)} rounds, first in {differing[0]}."
+        )
+    return _cells(results)
+
+
 def plan(machine: Machine) -> Found:
     sizes = machine.pick(
         ["strategy=ngram,eagle3", "max_new_tokens=48", "plan.max_nodes=8", "plan.batch_sizes=[1,4]"],
@@ -161,6 +178,7 @@ STEPS: dict[str, Callable[[Machine], Found]] = {
     "sampled-sweep": sampled_sweep,
     "batches": batches,
     "long-context": long_context,
+    "replay": replay,
     "plan": plan,
     "train": train,
     **{f"bench-{name}": partial(section, name) for name in suite.SECTIONS},

@@ -120,6 +120,18 @@ def test_a_launch_error_a_failed_capture_a_twin_and_a_kill_each_fail_and_leave_t
     assert len(found["steps"]) == 6
 
 
+@pytest.mark.slow
+def test_a_replay_that_differs_from_the_engine_fails(monkeypatch):
+    def one_more(*args, sweep=sweeps.sweep):
+        results = sweep(*args)
+        results.rounds.loc[results.rounds.query("strategy == 'eagle3'").index[0], "accepted"] += 1
+        return results
+
+    monkeypatch.setattr(sweeps, "sweep", one_more)
+    with pytest.raises(UserError, match="differs from the engine in 1 rounds"):
+        checks.replay(CPU)
+
+
 def test_a_skipped_cell_fails_a_strict_sweep():
     sweep = partial(
         sweeps.sweep, [*CPU.tiny_target(), "strategy=medusa", "draft_length=9", "max_new_tokens=2"]
