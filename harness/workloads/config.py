@@ -21,7 +21,7 @@ class DatasetConfig:
     subset: str | None = None
     split: str = "train"
     field: str | tuple[str, ...] | None = None
-    skip_invalid: bool = False
+    skip_invalid: bool | None = None
 
     spec_bench_groups: bool | None = None
     categories: tuple[str, ...] | None = None

@@ -63,8 +63,9 @@ class Record:
 class PromptFinder:
     """Judges each column by the first rows, since one cell cannot tell a count from the prompt "42"."""
 
-    def __init__(self, rows: Iterable[Any], chosen: Sequence[str]) -> None:
+    def __init__(self, rows: Iterable[Any], chosen: Sequence[str], in_log: bool = False) -> None:
         self._chosen = chosen
+        self._adds_parts = not (chosen or in_log)
         self._rivals: set[tuple[str, ...]] = set()  # filled in one row, so neither stands in for the other
         columns = defaultdict(list)
         for record in (Record(row) for row in rows if isinstance(row, dict)):
@@ -88,7 +89,7 @@ class PromptFinder:
         if len(items) > 1 and name not in ("turns", "prompt"):
             record.remarks.append((Remark.NO_ROLES, name))
         turns = list(map(as_text, items))
-        if not self._chosen and turns and turns[0].strip():
+        if self._adds_parts and turns and turns[0].strip():
             parts = self._parts(record, name, turns[0])
             record.remarks.append((Remark.SOURCE, " + ".join(parts)))
             turns[0] = "\n\n".join(parts.values())

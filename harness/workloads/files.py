@@ -186,6 +186,7 @@ _READERS: dict[str, Callable[[TextIOWrapper, str, Sequence[str], list[str]], Ite
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
+    ".log": read_json,
     ".csv": partial(_read_table, delimiters=",;\t|"),
     ".tsv": partial(_read_table, delimiters="\t,;|"),
     ".txt": _read_text,

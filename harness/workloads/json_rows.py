@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from io import TextIOWrapper
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise
 from json import JSONDecodeError
 from typing import Any
 
@@ -25,6 +25,7 @@ from harness.workloads.values import (
 
 WRAPPERS = ("data", "rows", "records", "prompts", "questions", "requests")
 CHUNK = 1 << 20
+HEAD_LINES = 20
 _VISIBLE = re.compile(r"\S")
 
 
@@ -59,16 +60,16 @@ def _is_json_lines(stream: TextIOWrapper, location: str) -> bool:
     if opening.startswith("[") and "\n" not in opening:
         return False
     stream.seek(0)
-    filled = (line.rstrip() for line in lines(stream, location) if not line.isspace())
-    first, second = next(filled, "").lstrip(), next(filled, None)
-    if not first.startswith(("[", "{")):
-        return True
-    if second is None or first in ("[", "{"):
-        return False
-    if not isinstance(_parse_line(first, 0), InvalidRowError):
-        return True
-    whole = [line[0] + line[-1] == "{}" for line in (second, *islice(filled, 20))]
-    return 2 * sum(whole) >= len(whole) and not first.endswith("[") and not second.startswith(",")
+    filled = chain(filter(None, map(str.strip, lines(stream, location))), [""])
+    for number, (line, after) in enumerate(islice(pairwise(filled), HEAD_LINES)):
+        if number == 0 and not line.startswith(("[", "{")):
+            return True
+        if number == 0 and (line == "[" or not after):
+            return False
+        # Inside a larger value, a comma or a closing bracket would follow a whole one.
+        if isinstance(_parse_line(line, 0), dict | list) and not after.startswith((",", "]", "}")):
+            return True
+    return False
 
 
 def _parse_line(line: str, number: int) -> Any:

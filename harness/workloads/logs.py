@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from harness.workloads.config import DatasetConfig
-from harness.workloads.fields import SYSTEM_FIELDS, Record
+from harness.workloads.fields import PROMPT_FIELDS, SYSTEM_FIELDS, Record
 from harness.workloads.messages import (
     READ_FIELDS,
     SYSTEM_ROLES,
@@ -19,12 +19,29 @@ from harness.workloads.responses import read_response
 from harness.workloads.values import InvalidRowError, as_text, key, parsed
 
 WRAPPERS = ("body", "request", "request_body")
+VAGUE_WRAPPERS = ("payload", "params", "kwargs", "input")  # Beside a prompt, these hold what it is about.
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
 PARAMETERS = (
     *LIMITS,
     *("temperature", "top_p", "stop", "stream", "response_format", "tool_choice", "chat_template_kwargs"),
 )
-TRANSPORT = ("method", "url", "stream", "stream_options")  # They change no token.
+# They change no token, so no note names them.
+BOOKKEEPING = (
+    *(
+        "method",
+        "url",
+        "path",
+        "endpoint",
+        "headers",
+        "stream",
+        "stream_options",
+        "user",
+        "metadata",
+        "store",
+    ),
+    *("timestamp", "time", "ts", "created", "created_at", "latency", "latency_ms", "duration_ms"),
+    *("status", "status_code", "usage", "conversation_id", "session_id", "user_id"),
+)
 WRAPPED = "\0wrapped"  # a field that no file has
 
 
@@ -54,11 +71,18 @@ class Logged:
 
 def unwrapped(row: Any) -> Any:
     """A batch file's line, or a request with its response, with the body's fields beside the others."""
-    for name in WRAPPERS if isinstance(row, dict) else ():
-        body = parsed(row.get(name))
-        if isinstance(body, dict) and not body.keys().isdisjoint(("messages", "prompt", "body")):
-            return unwrapped({k: v for k, v in row.items() if k != name} | body | {WRAPPED: True})
-    return row
+    if isinstance(row, list) and len(row) > 1 and isinstance(row[1], dict) and "choices" in row[1]:
+        row = {"request": row[0], "response": row[1]}
+    if not isinstance(row, dict):
+        return row
+    for name in filter(row.get, WRAPPERS + VAGUE_WRAPPERS):
+        body, rest = parsed(row[name]), {other: value for other, value in row.items() if other != name}
+        is_subject = name in VAGUE_WRAPPERS and any(map(rest.get, PROMPT_FIELDS))
+        if isinstance(body, dict) and body.keys() & {"messages", "prompt", "body"} and not is_subject:
+            return unwrapped(rest | body | {WRAPPED: True})
+    # OpenAI's SDK sends these as fields of the body.
+    extra = row.get("extra_body")
+    return row | extra | {"extra_body": None} if isinstance(extra, dict) else row
 
 
 def is_body(record: Record) -> bool:
@@ -66,10 +90,19 @@ def is_body(record: Record) -> bool:
     if WRAPPED in record.fields:
         return True
     # A table's cells are all text, so its `temperature` column may be anything.
-    has_parameter = any(not isinstance(record.peek(name), str | None) for name in PARAMETERS)
+    parameters = {name for name in PARAMETERS if not isinstance(record.peek(name), str | None)}
+    has_model = record.peek("model") is not None
     if record.peek("messages") is not None:
-        return has_parameter or record.peek("model") is not None
-    return "prompt" in record.fields and (has_parameter or record.fields.keys() == {"model", "prompt"})
+        return bool(parameters) or has_model
+    if has_model:
+        return "prompt" in record.fields and (bool(parameters) or len(record.fields) == 2)
+    return "prompt" in record.fields and not parameters.isdisjoint(LIMITS)
+
+
+def is_log(rows: list[Any]) -> bool:
+    """Most rows show it. The others are then bodies too, though they set no parameter."""
+    bodies = [is_body(Record(row)) for row in rows if isinstance(row, dict)]
+    return any(bodies) and 2 * sum(bodies) >= len(bodies)
 
 
 def has_tools(record: Record, messages: list[Message]) -> bool:
@@ -78,9 +111,11 @@ def has_tools(record: Record, messages: list[Message]) -> bool:
     return declared or any("tool_calls" in each or each["role"] == "tool" for each in messages)
 
 
-def read_request(record: Record, prompt: list[Any], config: DatasetConfig) -> tuple[Logged, str] | None:
+def read_request(
+    record: Record, prompt: list[Any], config: DatasetConfig, in_log: bool
+) -> tuple[Logged, str] | None:
     """The request and its last user message, unless the row is a conversation for the model to continue."""
-    body, remarks = is_body(record), record.remarks.copy()
+    body, remarks = in_log or is_body(record), record.remarks.copy()
     has_roles = any(isinstance(item, dict) for item in prompt)
     messages = read_messages(prompt if has_roles else [{"role": "user", "content": prompt[:1]}], remarks)
     if config.history == "auto" and not (body or has_tools(record, messages)):
@@ -110,7 +145,7 @@ def read_request(record: Record, prompt: list[Any], config: DatasetConfig) -> tu
         raise InvalidRowError("has chat_template_kwargs that are not a JSON object. Mend them")
     tools = None if raw else read_tools(record.take("tools", "functions")) or None
     chat = Chat(with_preface(messages, config.instruction), tools, arguments, raw)
-    for name in TRANSPORT:
+    for name in BOOKKEEPING:
         record.take(name)
     if model := as_text(record.take("model")):
         record.remarks.append((Remark.MODELS, model))

@@ -2,23 +2,31 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
 from harness.errors import UserError
 from harness.workloads.config import DatasetConfig
-from harness.workloads.fields import ID_FIELDS, SOLUTION_FIELDS, SYSTEM_FIELDS, PromptFinder, Record
-from harness.workloads.logs import WRAPPED, Logged, read_request, unwrapped
+from harness.workloads.fields import (
+    ID_FIELDS,
+    LIST_FIELDS,
+    SOLUTION_FIELDS,
+    SYSTEM_FIELDS,
+    PromptFinder,
+    Record,
+)
+from harness.workloads.logs import WRAPPED, Logged, is_log, read_request, unwrapped
 from harness.workloads.messages import dialogue
 from harness.workloads.regroup import regroup
 from harness.workloads.remarks import MOST_NAMED, Remark, doubts, listed
 from harness.workloads.responses import RESPONSE_FIELDS, read_response
-from harness.workloads.values import TOO_DEEP, InvalidRowError, Row, as_text, check_length
+from harness.workloads.values import TOO_DEEP, InvalidRowError, Row, as_text, check_length, key
 
 UNCATEGORISED = "all"
 MODEL_WRITTEN = "model-written"
+REQUEST_FIELDS = {*LIST_FIELDS, "prompt"}
 LAYOUT_ROWS = 32  # from which columns are judged
 MOST_NAME_CHARACTERS = 1_000
 EXCERPT = 200  # characters
@@ -57,30 +65,38 @@ def to_conversations(rows: Iterable[Row], config: DatasetConfig, notes: list[str
         rows = ((where, unwrapped(row)) for where, row in rows)
     rows = iter(rows) if config.field else regroup(rows)
     head = list(islice(rows, LAYOUT_ROWS))
-    finder = PromptFinder((row for _, row in head), config.fields)
+    in_log = is_log([row for _, row in head])
+    finder = PromptFinder((row for _, row in head), config.fields, in_log)
+    # A dataset can be mended. A log is what it is, and a day's log has a few damaged lines.
+    skips = in_log if config.skip_invalid is None else config.skip_invalid
     places: dict[str, str] = {}
     faults = _Faults()
     for number, (where, row) in enumerate(chain(head, rows)):
         place = where.rpartition(", ")[2]
+        remembers = config.limit is None or len(places) < MOST_IDS
         try:
-            conversation = _conversation(row, number, finder, config)
+            conversation = _conversation(row, number, finder, config, in_log)
             check_length(conversation.characters)
-            if conversation.prompt_id in places:
+            name = conversation.prompt_id
+            if conversation.logged and (name in places or not (remembers or name == str(number))):
+                # A retry has its request's id, and each batch file numbers its own from the start.
+                conversation = replace(conversation, prompt_id=f"{name}#{number}")
+            elif name in places:
                 raise InvalidRowError(
-                    f"has the duplicate id {conversation.prompt_id!r} ({places[conversation.prompt_id]} "
-                    "has it too). Give each row its own id"
+                    f"has the duplicate id {name!r} ({places[name]} has it too). Give each row its own id"
                 )
         except (InvalidRowError, RecursionError) as error:
             faults.add(number, place, f"{where} {TOO_DEEP if isinstance(error, RecursionError) else error}")
         else:
-            if config.limit is None or len(places) < MOST_IDS:
+            if remembers:
                 places[conversation.prompt_id] = place
-            if config.skip_invalid or not faults.count:
-                yield conversation
-        if faults.count and not (config.skip_invalid and places) and number > faults.start + MOST_COUNTED:
+            if conversation.logged and config.skip_invalid is None:
+                skips = True
+            yield conversation
+        if faults.count and not (skips and places) and number > faults.start + MOST_COUNTED:
             faults.complete = False
             break
-    if faults.count and not config.skip_invalid:
+    if faults.count and not skips:
         others = f" Invalid rows: {faults}." if faults.count > 1 else ""
         raise UserError(f"{faults.first}, or leave such rows out with dataset.skip_invalid=true.{others}")
     if faults.count and not places:
@@ -105,9 +121,14 @@ class _Faults:
         return f"{'' if self.complete else 'at least '}{self.count:,} ({listed(self._places, self.count)})"
 
 
-def _conversation(row: Any, number: int, finder: PromptFinder, config: DatasetConfig) -> Conversation:
+def _conversation(
+    row: Any, number: int, finder: PromptFinder, config: DatasetConfig, in_log: bool
+) -> Conversation:
     if isinstance(row, InvalidRowError):
         raise row
+    # A server logs other things too, whose `text` or `input` no model was asked to answer.
+    if in_log and not config.field and not (isinstance(row, dict) and REQUEST_FIELDS & {*map(key, row)}):
+        raise InvalidRowError("is not a chat or completion request: it has no messages or prompt. Remove it")
     if isinstance(row, str | list):
         # pandas writes a table's rows as bare lists too, so a note names these.
         name = "prompt" if isinstance(row, str) else "list"
@@ -116,7 +137,7 @@ def _conversation(row: Any, number: int, finder: PromptFinder, config: DatasetCo
         raise InvalidRowError(f"is {reprlib.repr(row)}, not a record or a text. Remove it")
     record = Record(row)
     prompt = finder.prompt(record)
-    request = None if config.history == "generated" else read_request(record, prompt, config)
+    request = None if config.history == "generated" else read_request(record, prompt, config, in_log)
     if request:
         logged, question = request
         system, turns, answers = (

@@ -180,9 +180,53 @@ def test_history_decides_what_continues_from_the_models_answers(send):
 def test_a_completion_takes_no_template(send):
     row = {"request": {"prompt": "the cat"}, "response": {"choices": [{"text": " and the dog"}]}}
     sent = send([row, {"model": "m", "prompt": "def f("}, {"model": "m", "prompt": "Why?", "id": "x"}])
-    assert sent.texts == ["<s>the cat", "<s>def f(", "<s><user>Why?</s>\n<assistant>"]
+    assert sent.texts == ["<s>the cat", "<s>def f(", "<s>Why?"]
     assert sent.answers == [" and the dog</s>", None, None]
-    assert "without a chat template: completion requests (2 of 3 rows)" in sent.notes
+    assert "without a chat template: completion requests (3 of 3 rows)" in sent.notes
+
+
+@pytest.mark.parametrize("more", [{"model": "m", "id": "x"}, {"temperature": 0.7}, {"stop": ["."]}])
+def test_a_dataset_with_a_column_of_a_bodys_keeps_its_template(send, more):
+    assert send([{"prompt": "Why?"} | more]).texts == ["<s><user>Why?</s>\n<assistant>"]
+
+
+def test_in_a_log_a_body_without_parameters_is_one_request_too(send):
+    earlier = [ASK, {"role": "assistant", "content": "Old."}, ASK]
+    sent = send([BODY, {"messages": earlier}])
+    assert sent.texts[1] == "<s><user>the cat?</s>\n<assistant>Old.</s>\n<user>the cat?</s>\n<assistant>"
+
+
+def test_nothing_is_added_to_a_completions_prompt(send):
+    row = {"model": "m", "prompt": "the cat", "max_tokens": 9, "context": [7, 8], "choices": [{"text": "x"}]}
+    assert send([row]).texts == ["<s>the cat"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        [BODY, response()],
+        {"input": BODY, "output": response()},
+        {"timestamp": "10:00", "payload": json.dumps(BODY | {"user": "u7"}), "response": response()},
+        {"messages": MESSAGES, "extra_body": {"tools": TOOLS, "max_tokens": 9}, "response": response()},
+    ],
+)
+def test_other_ways_to_log_a_pair(send, row):
+    sent = send([row, row], name="day.log", limit=1)
+    assert (sent.texts, sent.limits, sent.answers, sent.notes) == ([SENT], [9], ["It is old.</s>"], "")
+
+
+def test_a_body_beside_an_instruction_is_its_subject(read):
+    (each,) = read([{"instruction": "Check this.", "input": json.dumps(BODY)}]).conversations
+    assert each.turns == (f"Check this.\n\n{json.dumps(BODY)}",)
+
+
+@pytest.mark.parametrize("remembered", [100, 1])
+def test_requests_that_share_an_id_all_run(read, monkeypatch, remembered):
+    monkeypatch.setattr("harness.workloads.records.MOST_IDS", remembered)
+    rows = [{"custom_id": name, "body": BODY | {"max_tokens": n + 1}} for n, name in enumerate("abb")]
+    requests = read(rows, limit=3).conversations
+    assert [each.logged.limit for each in requests] == [1, 2, 3]
+    assert (requests[0].prompt_id, requests[2].prompt_id) == ("a", "b#2")
 
 
 def test_each_request_has_its_own_limit_up_to_the_cells(send):
@@ -317,10 +361,27 @@ def test_malformed_lines_are_counted_and_named(read):
     lines = [good[40:], good, "", good[:40], good, '{"prompt": [1, 2], "model": "m"}', unlimited, "null"]
     named = r"5 \(line 1, line 4, line 6, line 7, line 8\)"
     with pytest.raises(UserError, match=f"skip_invalid=true.*{named}"):
-        read("\n".join(lines))
-    workload = read("\n".join(lines), skip_invalid=True)
+        read("\n".join(lines), skip_invalid=False)
+    workload = read("\n".join(lines))
     assert len(workload.conversations) == 2
     assert named.replace("\\", "") in workload.notes[0]
+    assert "left out: 4 (line 1, line 4," in read("\n".join(lines), history="generated").notes[0]
+
+
+@pytest.mark.parametrize("row", [BODY, {"tools": TOOLS, "conversations": SHAREGPT}])
+def test_a_log_runs_wherever_its_first_line_is_cut(read, row):
+    line = json.dumps(row)
+    for end in range(1, len(line)):
+        workload = read(f"{line[:end]}\n{line}\n{line}\n")
+        assert len(workload.conversations) == 2
+        assert "left out: 1 (line 1)" in workload.notes[0]
+
+
+def test_a_logs_other_lines_are_no_prompts(read):
+    others = ["GET /health", {"level": "info", "text": "Server started"}, {"model": "e", "input": "Embed me"}]
+    workload = read([BODY, *others, BODY])
+    assert len(workload.conversations) == 2
+    assert "left out: 3 (line 2, line 3, line 4)" in workload.notes[0]
 
 
 @pytest.mark.parametrize("name", ["log.jsonl", "log.json"])
