@@ -1,6 +1,7 @@
 """Drafting by lookup in the prompt and the output so far. The example to copy for a new strategy."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -17,23 +18,24 @@ Size = Annotated[int, Field(ge=1, le=MAX_MATCH)]  # A sweep checks keys against 
 
 
 class NGramIndex:
-    """For every n-gram of one request, the tokens that have followed it and how often."""
+    """For every n-gram of one request, the tokens that have followed it and how often.
+
+    Most n-grams are never looked up, so an n-gram's places are counted only once it is.
+    """
 
     def __init__(self, min_match: int, max_match: int) -> None:
         self.tokens: list[int] = []
-        self._sizes = range(max_match, min_match - 1, -1)
+        self._min_match, self._max_match = min_match, max_match
+        self._uncounted: defaultdict[Context, list[int]] = defaultdict(list)  # the places of its followers
         self._followers: dict[Context, dict[int, int]] = {}
 
     def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            for size in self._sizes:
-                if size <= len(self.tokens):
-                    followers = self._followers.setdefault(tuple(self.tokens[-size:]), {})
-                    # Reinserting keeps them in order of last use.
-                    followers[token] = followers.pop(token, 0) + 1
+            if self.tokens:
+                self._uncounted[self.tokens[-1],].append(len(self.tokens))
             self.tokens.append(token)
 
-    def continuations(self, context: Context) -> dict[int, float]:
+    def continuations(self, context: Context, most: int = MAX_CONTINUATIONS) -> dict[int, float]:
         """Next tokens and log-scores: longest match first, then the commonest, then the latest.
 
         The scores only order a dynamic tree. A match of n tokens claims n / (n + 1) of the probability
@@ -41,17 +43,35 @@ class NGramIndex:
         """
         found: dict[int, float] = {}
         left, ceiling = 1.0, 1.0
-        for size in self._sizes:
-            followers = self._followers.get(context[-size:], {}) if size <= len(context) else {}
+        matches = self._matches(context)
+        for size in range(len(matches), self._min_match - 1, -1):
+            followers = matches[size - 1]
             total = sum(followers.values())
             for token in sorted(followers, key=followers.__getitem__)[::-1]:
                 if token not in found:
                     ceiling = min(0.99 * ceiling, left * size / (size + 1) * followers[token] / total)
                     found[token] = math.log(ceiling)
                     left -= ceiling
-                    if len(found) == MAX_CONTINUATIONS:
+                    if len(found) == most:
                         return found
         return found
+
+    def _matches(self, context: Context) -> list[dict[int, int]]:
+        """The followers of the context's last token, of its last two, and so on while there are any."""
+        matches, tokens = [], self.tokens
+        for size in range(1, min(len(context), self._max_match) + 1):
+            gram = context[-size:]
+            if gram in self._uncounted:
+                followers = self._followers.setdefault(gram, {})
+                for place in self._uncounted.pop(gram):
+                    # Reinserting keeps them in order of last use.
+                    followers[tokens[place]] = followers.pop(tokens[place], 0) + 1
+                    if size < place and size < self._max_match:
+                        self._uncounted[tuple(tokens[place - size - 1 : place])].append(place)
+            elif gram not in self._followers:
+                break
+            matches.append(self._followers[gram])
+        return matches
 
 
 class NGram(Drafter):
@@ -89,8 +109,11 @@ class NGram(Drafter):
                 [(*above[parent], token) for parent, token in zip(parents, tokens, strict=True)]
                 for above, parents, tokens in rows
             ]
+        most = min(frontier.children or MAX_CONTINUATIONS, MAX_CONTINUATIONS)
         found = [
-            index.continuations(c) for index, row in zip(indexes, self._contexts, strict=True) for c in row
+            index.continuations(c, most)
+            for index, row in zip(indexes, self._contexts, strict=True)
+            for c in row
         ]
         size = max(1, *map(len, found))
         scores = [[*each.values(), *[-math.inf] * (size - len(each))] for each in found]

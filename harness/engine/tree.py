@@ -69,6 +69,7 @@ class Frontier:
     tokens: Tensor  # [B, W]
     parents: Tensor  # [B, W]: indices into the previous frontier
     layout: Layout  # for a drafter with a cache: the root is entry 0, and each frontier follows the last
+    children: int | None = None  # the most that the shape takes for a node, so that a drafter may stop there
 
 
 class Ranking(NamedTuple):
@@ -124,7 +125,7 @@ class Tree:
         layout = Layout(
             self.slots, self.lengths, seen.mask.expand(size, -1, -1), seen.depths.expand(size, -1), self.bound
         )
-        scores, ids = rank(Frontier(seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout))
+        scores, ids = rank(Frontier(seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout, count))
         choose = self.backend.choose_children if self.backend else choose_children.twin
         if self.draw is None:
             return choose(scores, ids, tokens, count)

@@ -1,7 +1,7 @@
 """A workload as the engine's requests: which turns fit the target, and what follows each answer."""
 
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from harness.workloads.chat_template import TemplateRefusalError
 from harness.workloads.remarks import listed
 
 RESPELLING = 8  # the tokens that an answer may gain when the template takes it back
+RECENT = 128  # requests whose ids are kept, because cells that take turns ask for the same ones
 
 
 class Target(Protocol):
@@ -38,6 +39,7 @@ class Prompts:
     def __init__(self, target: Target, cell: Cell, workload: Workload) -> None:
         self._target, self._cell = target, cell
         self._prompter = Prompter(target.tokenizer, cell.dataset, cell.model.chat_template)
+        self._first_ids, self._answer_ids = lru_cache(RECENT)(self._encode), lru_cache(RECENT)(self._recorded)
         self._turns: dict[str, int] = {}
         self._refused: dict[str, str] = {}  # the template's error on each request that it cannot take
         self.conversations: dict[str, Conversation] = {}
@@ -90,14 +92,11 @@ class Prompts:
 
     def request(self, prompt_id: str) -> Request:
         """A conversation's first turn."""
-        conversation = self.conversations[prompt_id]
-        return self._request(conversation, self._prompter.encode(conversation), 0)
+        return self._request(self.conversations[prompt_id], self._first_ids(prompt_id), 0)
 
     def answer(self, request: Request) -> list[int] | None:
         """The recorded answer, whatever the request's limit, with a stop token unless it was cut off."""
-        return self._prompter.answer(
-            self.conversations[request.prompt_id], request.turn, self._target.eos_ids
-        )
+        return self._answer_ids(request.prompt_id, request.turn)
 
     def follow_up(self) -> FollowUp:
         """Fresh conversation histories, for one pass of one scheduler."""
@@ -125,6 +124,12 @@ class Prompts:
         """As in the dataset, whichever ended first."""
         places = {prompt_id: place for place, prompt_id in enumerate(self.conversations)}
         return sorted(completions, key=lambda each: (places[each.request.prompt_id], each.request.turn))
+
+    def _encode(self, prompt_id: str) -> list[int]:
+        return self._prompter.encode(self.conversations[prompt_id])
+
+    def _recorded(self, prompt_id: str, turn: int) -> list[int] | None:
+        return self._prompter.answer(self.conversations[prompt_id], turn, self._target.eos_ids)
 
     def _fitting_sizes(self, conversation: Conversation) -> list[int]:
         """The greatest length of each turn's prompt, for as many turns as leave room for a token."""

@@ -60,7 +60,7 @@ class SavedProgress:
             }
             path = self._folder / f"{time.time_ns()}.json.gz"
             with store.replacing(path) as staging:
-                staging.write_bytes(gzip.compress(_CONTENT.dump_json(content)))
+                staging.write_bytes(gzip.compress(_CONTENT.dump_json(content), compresslevel=1))
             self._keys |= new
             self._used.add(path)
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from harness.config import Component
@@ -25,6 +27,23 @@ def test_match_lengths_are_bounded():
     assert continuations("abc1 bc2 bc2 c4", "abc", max_match=2) == "214"
     assert continuations("abc1 bc2 bc2 c4", "abc", min_match=3) == "1"
     assert continuations("abc", "x") == ""
+
+
+@pytest.mark.parametrize(("min_match", "max_match"), [(1, 1), (1, 6), (3, 4)])
+def test_lookups_between_tokens_equal_a_search_of_the_text(min_match, max_match):
+    chance, index, text = random.Random(0), NGramIndex(min_match, max_match), []
+    for _ in range(150):
+        added = chance.choices(range(4), [8, 4, 1, 1], k=chance.randint(1, 3))
+        text += added
+        index.extend(added)
+        context, ranked = [*text[-8:], *chance.choices(range(4), k=chance.randint(0, 2))], []
+        for size in range(max_match, min_match - 1, -1):
+            latest = [text[at] for at in range(size, len(text)) if text[at - size : at] == context[-size:]][
+                ::-1
+            ]
+            ranked += sorted(latest, key=latest.count, reverse=True)
+        most = chance.randint(1, 4)
+        assert list(index.continuations(tuple(context), most)) == list(dict.fromkeys(ranked))[:most]
 
 
 def test_the_index_grows_by_each_token_once(target, monkeypatch):
