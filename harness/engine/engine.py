@@ -134,10 +134,10 @@ class Engine:
         if _LEASES[self.drafter] is not self._lease:
             raise UserError("A newer engine has taken this engine's drafter. Give each its own drafter.")
 
-    def prefill(self, slot: int, request: Request, start: int) -> int:
-        """Put a request in a slot that already holds its first `start` tokens. Returns its first token."""
+    def prefill(self, slot: int, request: Request, start: int) -> Sequence[int]:
+        """Put a request in a slot that already holds its first `start` tokens. Returns what that emits."""
         key = self.sampling.key(request.prompt_id, request.turn)
-        return self.round.prefill(slot, request.prompt_ids, start, key)
+        return [self.round.prefill(slot, request.prompt_ids, start, key)]
 
     def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]:
         """One round, with its one read back."""

@@ -28,7 +28,7 @@ class Schedulable(Protocol):
     batch_size: int
     max_length: int
 
-    def prefill(self, slot: int, request: Request, start: int) -> int: ...
+    def prefill(self, slot: int, request: Request, start: int) -> Sequence[int]: ...
     def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]: ...
     def release(self, slot: int, length: int) -> None: ...
     def reset(self) -> None: ...
@@ -86,7 +86,7 @@ class Scheduler:
         first = engine.prefill(slot, request, start)
         completion = Completion(request, slot, start, now(engine.target.device) - began)
         self._running[slot] = completion
-        self._emit(completion, [first])
+        self._emit(completion, first)
         return completion
 
     def _take(self) -> Request:
@@ -124,7 +124,7 @@ class Scheduler:
             )
         return live
 
-    def _emit(self, completion: Completion, tokens: list[int]) -> int:
+    def _emit(self, completion: Completion, tokens: Sequence[int]) -> int:
         """Append tokens one by one, stopping where plain decoding would. Returns how many were."""
         request, target = completion.request, self._engine.target
         before = len(completion.output_ids)

@@ -1,7 +1,9 @@
 """`runner=replay`: the engine's rounds over answers that are already known. See docs/replay.md."""
 
+import gc
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal
@@ -36,6 +38,7 @@ UNSAMPLED = "The sampling settings are not applied, as the answers are recorded.
 
 class ReplayRunner(EngineRunner):
     decodes = False
+    engine: ReplayEngine
 
     def __init__(
         self, parts: Parts, answers: Literal["target", "recorded"] = "target", keep_tokens: int = KEEP_TOKENS
@@ -74,13 +77,17 @@ class ReplayRunner(EngineRunner):
 
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         def next_turn(completion: Completion) -> Request | None:
-            request = completion.request
-            # No verdict will want the prompt's ids, and a log's would not fit in memory.
-            completion.request = Request(request.prompt_id, (), request.max_new_tokens, request.turn)
+            self.engine.complete(completion)
             following = follow_up(completion)
             return following and self._answered(following)
 
-        return super().steps(map(self._answered, requests), next_turn)
+        steps = super().steps(map(self._answered, requests), next_turn)
+        while True:
+            with _without_collection():
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
 
     def facts(self) -> dict[str, Any]:
         self.notes = [*self.parts.target.backend.notes, *self.engine.notes, *self._caveats]
@@ -125,7 +132,7 @@ class ReplayRunner(EngineRunner):
                 self._caveats.append(MATCH)
         elif drafter and drafter.taps:
             self._check_states()
-        elif slots == 1 and not (drafter and (self.remembers or drafter.capturable)):
+        elif slots == 1 and drafter and not (self.remembers or drafter.capturable):
             # It has no device memory for each slot, and no request's rounds depend on another's.
             slots = max(1, min(LANES, int(LANE_TOKENS / fmean(prompts.lengths.values()))))
         if self._recorded and not self.parts.sampling.greedy:
@@ -147,6 +154,18 @@ class ReplayRunner(EngineRunner):
         request = super()._made_up(length)
         novel = random.Random().choices(range(self.parts.target.vocab_size // 2), k=request.max_new_tokens)
         return Answered(**vars(request), answer=[*request.prompt_ids[:2], *novel])
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A round's many short-lived lists would set off collections that walk all of torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _cut(cell: Cell) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.engine import Draft, Engine, Request
+from harness.engine import Completion, Draft, Engine, Request, RoundRecord
 from harness.engine.cache import KVCache
 from harness.engine.round import Round, Ruling
 from harness.engine.transcript import commit_prompt
@@ -28,13 +29,11 @@ class ReplayRound(Round):
         self._texts: dict[int, list[int]] = {}  # by slot: the prompt and its answer
         self._states: dict[int, Tensor] = {}  # by slot: [text, taps * hidden size]
 
-    def begin(self, slot: int, text: list[int], states: Tensor, size: int, start: int) -> int:
+    def begin(self, slot: int, text: list[int], states: Tensor, size: int, start: int) -> None:
         """As `prefill`, for a text whose first `size` tokens are the prompt."""
         self._texts[slot], self._states[slot] = text, states
-        if self.shape.nodes:
-            commit_prompt(self.drafter, slot, text[: size + 1], states[:size], start)
+        commit_prompt(self.drafter, slot, text[: size + 1], states[:size], start)
         self.lengths[slot], self.roots[slot], self.live[slot] = size, text[size], 1
-        return text[size]
 
     def judge(self, slots: Tensor, draft: Draft, bound: int) -> Ruling:
         verdicts, steps = [], self.shape.depth + 1
@@ -61,14 +60,28 @@ class ReplayEngine(Engine):
     def __init__(self, target: Any, *args: Any, states: States) -> None:
         super().__init__(target, *args, graphs=False, shared=KVCache({}, 0, 0, target.dtype, target.device))
         self._states = states
+        self._is_plain = not self.shape.nodes and self.batch_size == 1  # Its rounds are known beforehand.
 
-    def prefill(self, slot: int, request: Request, start: int) -> int:
+    def prefill(self, slot: int, request: Request, start: int) -> Sequence[int]:
         assert isinstance(request, Answered)
+        if self._is_plain:
+            return request.answer
         text = [*request.prompt_ids, *request.answer]
         self.round.keys[slot] = self.sampling.key(request.prompt_id, request.turn)
-        return self.round.begin(
-            slot, text, self._states(text, self.drafter.taps), len(request.prompt_ids), start
-        )
+        self.round.begin(slot, text, self._states(text, self.drafter.taps), len(request.prompt_ids), start)
+        return request.answer[:1]
+
+    def complete(self, completion: Completion) -> None:
+        """Add the rounds that were not run, and drop the prompt's ids, which no verdict will want."""
+        request = completion.request
+        completion.request = Request(request.prompt_id, (), request.max_new_tokens, request.turn)
+        if self._is_plain:
+            completion.rounds = [*map(_plain_round, range(completion.prompt_tokens + 1, completion.length))]
+
+
+@lru_cache(2**16)
+def _plain_round(context: int) -> RoundRecord:
+    return RoundRecord(0, 0, 0, 1, context, (), None, 0.0, 1)
 
 
 def _follow(edges: list[tuple[int, int]], tokens: list[int]) -> list[int]:
