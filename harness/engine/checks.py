@@ -44,9 +44,8 @@ class CheckedDrafter(Drafter):
             raise UserError(f"{name} returned a {type(ranking).__name__}. Return Ranking(scores, tokens).")
         (size, width), (scores, tokens) = frontier.tokens.shape, ranking
         if tokens is None:  # A drafter may leave out the padding at the end of the target's embedding.
-            counts = range(
-                min(len(target.tokenizer or ()) or math.inf, target.vocab_size), target.vocab_size + 1
-            )
+            most = target.vocab_size
+            counts = range(min(len(target.tokenizer or ()) or most, most), most + 1)
             wanted, fits = f"{target.vocab_size}], the target's vocabulary", scores.shape[-1] in counts
         else:
             wanted = "C], with tokens of [C] or of the same shape"

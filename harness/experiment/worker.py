@@ -58,8 +58,8 @@ class Worker:
         self._loader.keep_only(candidates[0])
         cells: list[Job] = []
         for job in candidates:
-            baseline = [self._jobs[job.baseline]] if self._is_paired(job) else []
-            new = [each for each in (*baseline, job) if each.name not in group.members]
+            needed = [self._jobs[job.baseline], job] if self._is_paired(job) else [job]
+            new = [each for each in needed if each.name not in group.members]
             if cells and new and not job.obstacle and not group.has_room(new):
                 break
             try:
@@ -84,10 +84,10 @@ class Worker:
             if job.cell.is_baseline and isinstance(result, Measurement):
                 self._baselines[name] = result
             baseline = results.get(job.baseline) or self._baselines[job.baseline]
-            error = next((each for each in (result, baseline) if isinstance(each, Exception)), None)
             if name not in self._waiting:
                 continue
-            if error and is_out_of_memory(error) and len(cells) > 1:
+            errors = (each for each in (result, baseline) if isinstance(each, Exception))
+            if len(cells) > 1 and any(map(is_out_of_memory, errors)):
                 self._alone.add(name)
             else:
                 yield self._record(members[name], result, baseline, paired=job.baseline in results)
@@ -129,7 +129,7 @@ class Worker:
                 )
             if isinstance(result, Exception):
                 raise result
-            own, theirs = (each.facts.get("graphs") for each in (result, baseline))
+            own, theirs = (each.facts.get("graphs", "off") for each in (result, baseline))
             if CAPTURED.get(theirs, 0) < CAPTURED.get(own, 0):
                 reason = (
                     f"Its baseline took a slower route (graphs={theirs}, against graphs={own}), which would "
