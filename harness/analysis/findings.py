@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.frames import Frames
-from harness.analysis.labels import full_labels, is_lossy, on_recorded_answers
+from harness.analysis.labels import full_labels, is_lossy
 from harness.analysis.metrics import BOUNDED, FEWEST_CONVERSATIONS
 from harness.analysis.ranking import RANKED_BY, contenders, sound
 
@@ -101,11 +101,6 @@ def notes(results: Frames) -> list[str]:
         .drop_duplicates(["cell", "note"])
     )
     recorded = [f"{note} ({_names(group, cells)})" for note, group in noted.groupby("note", sort=False)]
-    if len(rows := cells[cells["runner_options"].map(on_recorded_answers)]):
-        recorded.append(
-            "Measured on recorded answers: acceptance is of the dataset's text, which the target itself "
-            f"may not write ({_names(rows, cells)})."
-        )
     # A later group of cells, or a resumed sweep, times the baseline anew.
     ratio = cells["baseline_tokens_per_s"] / cells["baseline"].map(cells.set_index("cell")["tokens_per_s"])
     if len(rows := cells[(ratio - 1).abs() > 1e-9]):

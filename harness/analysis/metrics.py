@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,35 +10,12 @@ from harness.analysis.intervals import Interval, Slices, Z, ratio_interval, shar
 
 REQUEST = ["cell", "prompt_id", "turn", "repeat"]
 PHASES = ("draft", "target", "verify", "cache", "host")
-SPEEDUPS = ("speedup", "end_to_end_speedup")
+# The tokens and the seconds that each is a ratio of.
+SPEEDUPS = {"speedup": ("tokens", "s"), "end_to_end_speedup": ("output_tokens", "total_s")}
 BOUNDED = ("", "_low", "_high")
 ESTIMATES = [metric + end for metric in ("acceptance_rate", "accepted_length", *SPEEDUPS) for end in BOUNDED]
 # The fewest independent samples that give a speed-up an interval. A batch's prefills are one sample.
 FEWEST_CONVERSATIONS, FEWEST_ROUNDS, FEWEST_PREFILLS = 3, 5, 2
-
-
-class _Side(NamedTuple):
-    """A cell or its baseline, by conversation."""
-
-    tokens: pd.Series
-    seconds: pd.Series
-    variance: pd.Series
-    slices: pd.Series
-    prefills: pd.Series
-
-
-# For each speed-up, the columns of the cell's side and of its baseline's.
-_SIDES = {
-    "speedup": (["paired_tokens", "paired_s"], ["baseline_tokens", "baseline_s"]),
-    "end_to_end_speedup": (
-        ["paired_output_tokens", "paired_total_s"],
-        ["baseline_output_tokens", "baseline_total_s"],
-    ),
-}
-_NOISE = (
-    ["shared_variance", "slices", "prefills"],
-    ["baseline_variance", "baseline_slices", "baseline_prefills"],
-)
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -51,10 +27,8 @@ def repetition(ids: Sequence[int]) -> float:
 def annotate_requests(requests: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
     lengths = (requests["output_ids"].map(len) + requests["dropped_tokens"].fillna(0)).astype(int)
     # A prefill emits one token, unless the rounds show otherwise.
-    emitted = requests[REQUEST].merge(rounds.groupby(REQUEST, as_index=False)["emitted"].sum(), "left")[
-        "emitted"
-    ]
-    tokens = emitted.fillna(0).mask(_roundless(requests, rounds), lengths - 1).astype(int)
+    turns = requests[REQUEST].merge(rounds.groupby(REQUEST, as_index=False)["emitted"].sum(), "left")
+    tokens = turns["emitted"].fillna(0).mask(_roundless(requests, rounds), lengths - 1).astype(int)
     return requests.assign(
         output_tokens=lengths,
         tokens=tokens,
@@ -107,42 +81,37 @@ def conversation_totals(
     baselines = _timings(baselines).set_index(REQUEST).rename(columns=names).add_prefix("baseline_")
     turns = turns.merge(baselines.reset_index(), "left", REQUEST)
     paired = turns["baseline_s"].notna() & turns["share_s"].notna()
-    for name in ("tokens", "output_tokens", "share_s", "total_s"):
+    for name in ("tokens", "output_tokens", "share_s", "total_s", "shared_variance", "slices"):
         turns[f"paired_{names.get(name, name)}"] = turns[name].where(paired)
     # A prefill is placed at its request's first round. Its work is the time that both sides took for it.
-    work = turns["prefill_s"] + turns["baseline_prefill_s"]
-    for side in ("", "baseline_"):
-        parts = zip(turns["slices"], turns.pop(f"{side}prefill_s"), work, strict=True)
-        rows = [
-            None if own is None or not both > 0 else np.array([[own[0, 0], s, both]])
-            for own, s, both in parts
-        ]
-        turns[f"{side}prefills"] = pd.Series(rows, turns.index, object)
+    began = turns.pop("slices").map(lambda slices: slices[0, 0], na_action="ignore").astype(float)
+    prefills = {"paired": turns.pop("prefill_s"), "baseline": turns.pop("baseline_prefill_s")}
+    for side, seconds in prefills.items():
+        turns[f"{side}_prefills"] = list(np.column_stack([began, seconds, sum(prefills.values())])[:, None])
     groups = turns.drop(columns=["turn", "repeat"]).groupby(["cell", "prompt_id", "category"])
     totals = groups.sum(numeric_only=True, min_count=1)
     whole = [name for name in totals if not name.endswith(("_s", "_variance"))]
     totals[whole] = totals[whole].fillna(0).astype(int)
-    for name in ("slices", "prefills", "baseline_slices", "baseline_prefills"):
+    members = [groups.indices[key] for key in totals.index]
+    for name in ("paired_slices", "paired_prefills", "baseline_slices", "baseline_prefills"):
         column = turns[name].to_numpy()
-        totals[name] = pd.Series(
-            [_joined(column[groups.indices[key]]) for key in totals.index], totals.index, object
-        )
+        totals[name] = pd.Series([_joined(column[rows]) for rows in members], totals.index, object)
     return totals.reset_index()
 
 
 def _timings(requests: pd.DataFrame) -> pd.DataFrame:
-    slices = requests[["slice_began", "slice_s", "slice_rounds"]].to_numpy()
+    stored = requests[["slice_began", "slice_s", "slice_rounds"]].to_numpy()
+    slices = [np.transpose([*row]) if row[0] else None for row in stored]
     return requests[[*REQUEST, "tokens", "output_tokens", "prefill_s", "share_s", "shared_variance"]].assign(
         wall_s=requests["prefill_s"] + requests["decode_s"],
         total_s=requests["prefill_s"] + requests["share_s"],
-        slices=pd.Series(
-            [np.transpose([*row]) if row[0] else None for row in slices], requests.index, object
-        ),
+        slices=pd.Series(slices, requests.index, object),
     )
 
 
 def _joined(parts: Iterable[Slices | None]) -> Slices:
-    return np.concatenate([np.empty((0, 3)), *(part for part in parts if isinstance(part, np.ndarray))])
+    rows = np.concatenate([np.empty((0, 3)), *(part for part in parts if isinstance(part, np.ndarray))])
+    return rows[~np.isnan(rows).any(axis=1)]
 
 
 def _baselines(cells: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
@@ -153,28 +122,26 @@ def _baselines(cells: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
 
 def speedup(metric: str, first: pd.DataFrame, second: pd.DataFrame | None = None) -> Interval:
     """One of SPEEDUPS from a cell's conversation totals, or that over another's on the same conversations."""
-
-    def sides(totals: pd.DataFrame) -> list[_Side]:
-        return [_Side(*(totals[name] for name in a + b)) for a, b in zip(_SIDES[metric], _NOISE, strict=True)]
-
-    fast, slow = zip(sides(first), *([] if second is None else [sides(second)[::-1]]), strict=True)
-    if not all(side.seconds.sum() for side in (*fast, *slow)):
-        return Interval()
-    # A second more changes the ratio's logarithm by this much.
-    weighted = [(sign / side.seconds.sum(), side) for sign, part in ((-1, fast), (1, slow)) for side in part]
-    # Format 1 has no slices. It kept the variance of the rounds that a batch shared instead.
-    reaches = [Z * weight * math.sqrt(side.variance.sum()) for weight, side in weighted]
-    reaches.append(timing_reach([(weight, _joined(side.slices)) for weight, side in weighted], FEWEST_ROUNDS))
-    if metric == "end_to_end_speedup":
-        reaches.append(
-            timing_reach([(weight, _joined(side.prefills)) for weight, side in weighted], FEWEST_PREFILLS)
-        )
-    few = len(first) < FEWEST_CONVERSATIONS and any(map(len, first["slices"]))
-    return ratio_interval(
-        [*(side.tokens for side in fast), *(side.seconds for side in slow)],
-        [*(side.seconds for side in fast), *(side.tokens for side in slow)],
-        math.nan if few else math.hypot(*reaches),
-    )
+    tokens, seconds = SPEEDUPS[metric]
+    above, below, legacy, rounds, prefills = [], [], [], [], []
+    sides = [(first, "paired", -1), (first, "baseline", 1), (second, "baseline", -1), (second, "paired", 1)]
+    for totals, side, sign in sides:
+        if totals is None:
+            continue
+        work, time = totals[f"{side}_{tokens}"], totals[f"{side}_{seconds}"]
+        if not time.sum():
+            return Interval()
+        above.append(time if sign > 0 else work)
+        below.append(work if sign > 0 else time)
+        weight = sign / time.sum()  # what a second more adds to the ratio's logarithm
+        rounds.append((weight, _joined(totals[f"{side}_slices"])))
+        prefills.append((weight, _joined(totals[f"{side}_prefills"])))
+        # Format 1 has no slices. It kept the variance of the rounds that a batch shared instead.
+        legacy.append(Z * weight * math.sqrt(totals[f"{side}_variance"].sum()))
+    few = len(first) < FEWEST_CONVERSATIONS and any(map(len, first["paired_slices"]))
+    decoding = math.nan if few else timing_reach(rounds, FEWEST_ROUNDS)
+    prefill = 0 if metric == "speedup" else timing_reach(prefills, FEWEST_PREFILLS)
+    return ratio_interval(above, below, math.hypot(decoding, prefill, *legacy))
 
 
 def estimates(totals: pd.DataFrame, draft_length: float, repeats: int) -> list[float]:
@@ -213,14 +180,8 @@ def summarise(
     shares = {f"{phase}_share": _divide(table[f"{phase}_s"], phase_s) for phase in PHASES}
     drafting = shares["draft_share"].where(table["strategy"] != "baseline", 0)
     # vLLM counts a step only if it had a draft to verify, and keeps a request's last step.
-    counted = ["accepted", "drafted", "drafting_rounds"]
-    steps = pd.concat(
-        [
-            rounds.loc[rounds["drafted"] > 0, ["cell", *counted[:2]]].assign(drafting_rounds=1),
-            requests[["cell", *counted]],
-        ]
-    )
-    accepted, drafted, drafting_rounds = (steps.groupby("cell")[name].sum() for name in counted)
+    steps = rounds.loc[rounds["drafted"] > 0, ["cell", "accepted", "drafted"]].assign(drafting_rounds=1)
+    vllm = pd.concat([steps, requests[steps.columns]]).groupby("cell").sum()
     per_question = _divide(totals["output_tokens"], totals["wall_s"])
     baseline_per_question = _divide(totals["baseline_output_tokens"], totals["baseline_wall_s"])
     cell = totals["cell"]
@@ -245,8 +206,8 @@ def summarise(
         "specbench_tokens_per_s": per_question.groupby(cell).mean(),
         "specbench_speedup": per_question.where(baseline_per_question.notna()).groupby(cell).mean()
         / baseline_per_question.groupby(cell).mean(),
-        "vllm_accepted_length": 1 + _divide(accepted, drafting_rounds),
-        "vllm_acceptance_rate": _divide(accepted, drafted),
+        "vllm_accepted_length": 1 + _divide(vllm["accepted"], vllm["drafting_rounds"]),
+        "vllm_acceptance_rate": _divide(vllm["accepted"], vllm["drafted"]),
     }
     table = table.assign(**{name: column.reindex(table.index) for name, column in columns.items()})
     by_definition = (table["baseline"] == table.index) & ~table["interleaved"] & table["speedup"].notna()

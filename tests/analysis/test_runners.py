@@ -152,7 +152,7 @@ RECORDED = {"runner_options": {"answers": "recorded"}}
 def test_recorded_answers_are_named_wherever_the_cell_is(tmp_path):
     results = load(add(tmp_path, "replay", untimed, **RECORDED))
     assert findings(results)[0].headline.startswith("ngram chain K=4 (replay, recorded answers) accepts most")
-    assert notes(results)[0].startswith("Measured on recorded answers")
+    assert all(label.endswith("recorded answers)") for label in results.categories["label"])
 
 
 @pytest.mark.parametrize(
