@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import harness
-from harness.engine import load_model, shapes
+from harness.engine import checkpoint, load_model, shapes
 from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
 from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode
@@ -95,14 +95,17 @@ def drop_derived(folder):
 
 
 def write(version):
+    """Heads have a version of their own, so a run may use older ones."""
     folder = Path(os.path.relpath(FORMATS / version))
-    write_heads(folder / "heads")
-    write_run(folder / "run", folder / "heads")
+    heads, values = folder.with_name(str(checkpoint.FORMAT_VERSION)) / "heads", {}
+    if not heads.exists():
+        write_heads(heads)
+        target = load_model(TARGET, dtype="float32", device="cpu")
+        values[heads] = {name: head_values(target, heads / name) for name in HEADS}
+    write_run(folder / "run", heads)
     write_plan(folder / "planned")
-    target = load_model(TARGET, dtype="float32", device="cpu")
-    heads = {name: head_values(target, folder / "heads" / name) for name in HEADS}
-    for name, values in (("heads", heads), ("run", run_values(folder / "run"))):
-        (folder / f"{name}.json").write_text(json.dumps(values, indent=1) + "\n")
+    for path, content in (values | {folder / "run": run_values(folder / "run")}).items():
+        path.with_suffix(".json").write_text(json.dumps(content, indent=1) + "\n")
 
 
 if __name__ == "__main__":

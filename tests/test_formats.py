@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import asdict
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -21,6 +22,7 @@ from tests.formats import FORMATS, HEADS, head_values, open_head, run_values
 from tests.tiny import EXPECTED
 
 RUNS = [FORMATS / str(version) for version in range(1, store.FORMAT_VERSION + 1)]
+UNSEALED = shutil.ignore_patterns(store.CHECKSUMS, ".*.sha256")  # for a copy that is edited
 TRAINED = [FORMATS / str(version) for version in range(1, checkpoint.FORMAT_VERSION + 1)]
 
 
@@ -67,6 +69,20 @@ def test_a_stored_run_makes_a_report(release, tmp_path):
     assert "eagle3" in (run / "report.html").read_text(encoding="utf-8")
 
 
+def test_a_run_of_format_1_keeps_every_figure_of_the_first_release():
+    """`figures.json` holds each numeric column of the summary, as that release computed it."""
+    stored = pd.DataFrame(read(FORMATS / "1/figures.json"), dtype=float).reset_index(drop=True)
+    found = harness.load(FORMATS / "1/run").summary[list(stored)].astype(float)
+    assert (stored["speedup_low"] < stored["speedup_high"]).sum() == 2
+    pd.testing.assert_frame_equal(found, stored, rtol=1e-9, atol=1e-12)
+
+
+def test_an_old_run_that_gains_a_cell_is_closed_to_the_old_reader(tmp_path):
+    run = shutil.copytree(RUNS[0] / "run", tmp_path / "run")
+    store.write_cell(run, store.CellRecord(store.CellFacts(cell="new", strategy="ngram", runner="replay")))
+    assert store.read_manifest(run)["format_version"] == store.FORMAT_VERSION > 1
+
+
 def test_a_newer_run_is_refused(tmp_path):
     run = shutil.copytree(RUNS[-1] / "run", tmp_path / "run")
     raise_version(run / "manifest.json", "format_version")
@@ -78,7 +94,7 @@ def test_a_newer_run_is_refused(tmp_path):
 def test_a_stored_plan_opens_and_its_ranks_replay_its_cell(release):
     folder = release / "planned"
     results, stored = harness.load(folder), read(folder / "plan/plan.json")
-    assert json.loads(json.dumps(asdict(results.plan.stored))) == stored
+    assert json.loads(json.dumps(asdict(results.plan.stored))).items() >= stored.items()
     ranks, costs = (folder / "plan" / name for name in stored["files"])
     tree = shapes.paths(file=str(folder / "best_tree.json")).paths
     replayed = Replay(read_ranks(ranks)).rounds(tree)
@@ -89,7 +105,7 @@ def test_a_stored_plan_opens_and_its_ranks_replay_its_cell(release):
 
 
 def test_newer_ranks_and_plans_are_refused(tmp_path):
-    folder = shutil.copytree(RUNS[-1] / "planned", tmp_path / "planned")
+    folder = shutil.copytree(RUNS[-1] / "planned", tmp_path / "planned", ignore=UNSEALED)
     raise_version(folder / "plan/plan.json", "format_version")
     with pytest.raises(UserError, match="Upgrade"):
         harness.load(folder)
@@ -101,9 +117,10 @@ def test_newer_ranks_and_plans_are_refused(tmp_path):
 
 
 def test_fields_and_columns_that_a_later_release_adds_are_no_obstacle(tmp_path):
-    old, new = RUNS[-1] / "planned", shutil.copytree(RUNS[-1] / "planned", tmp_path / "planned")
-    for file in new.rglob(store.CHECKSUMS):
-        file.unlink()
+    old, new = (
+        RUNS[-1] / "planned",
+        shutil.copytree(RUNS[-1] / "planned", tmp_path / "planned", ignore=UNSEALED),
+    )
     for file in new.rglob("*.json"):
         file.write_text(json.dumps(read(file) | {"later": 1}))
     for file in new.rglob("*.parquet"):

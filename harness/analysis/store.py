@@ -23,7 +23,7 @@ from pydantic import TypeAdapter
 
 from harness.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKSUMS = "SHA256SUMS"  # of a cell's other files, as `sha256sum` writes them. The first release wrote none.
 CELL_NAME = re.compile(r"\w[\w.,=+@-]*")
 
@@ -209,7 +209,7 @@ def update_manifest(output_dir: str | Path, entries: Mapping[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with lock(output_dir):
         manifest = read_manifest(output_dir) if path.exists() else {}
-        manifest.setdefault("format_version", FORMAT_VERSION)
+        manifest["format_version"] = FORMAT_VERSION  # An older run that gains a cell is no longer old.
         for key, value in entries.items():
             both = isinstance(value, Mapping) and isinstance(manifest.get(key), dict)
             manifest[key] = {**manifest[key], **value} if both else value
