@@ -70,6 +70,8 @@ def _left_behind(setup: Deployment) -> Iterator[str]:
         yield f"The run used the chat template {setup.chat_template}. Give the server the same."
     if setup.is_plain:
         return
+    if path := setup.drafter.path:  # such as a tensor that we replaced, and a server will load as it is
+        yield from (f"In the run: {note}" for note in facts.notes if path in note)
     if facts.verify == "rejection":
         yield "The run sampled its drafts. A server drafts greedily by default, so acceptance will differ."
     if overrides := [

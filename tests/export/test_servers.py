@@ -123,6 +123,12 @@ def test_checkpoints_that_no_server_loads(run, export, refusal):
     assert json.loads(words[-1])["model"] == "./whole.v2"
 
 
+def test_what_the_run_noted_of_its_drafter_is_repeated(run, export):
+    run.chain("eagle3", 2, 2, notes=["The embedding of org/drafter is untrained.", "Two rows were left out."])
+    comments = export("vllm")[1]
+    assert "org/drafter is untrained" in comments and "rows" not in comments
+
+
 def test_vllm_needs_equal_vocabularies(run, refusal):
     run.chain(
         "draft", 2, 2, model=checkpoint("big", vocab_size=64), drafter=checkpoint("small", vocab_size=60)
