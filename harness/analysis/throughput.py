@@ -33,7 +33,7 @@ def throughput(
     # A drafter whose cell failed or was faulty is not to be recommended on a prediction.
     broken = cells[(cells["status"] != "ok") | (cells["lossless"] == "fault")]
     unfit = set(zip(broken["drafter"], broken["batch_size"], strict=True))
-    rows = []
+    rows: list[Mapping] = []
     for size, planned in candidates.groupby("batch_size"):
         fit = planned[[(name, size) not in unfit for name in planned["drafter"]]]
         rows += _supplied(stored, size, planned) if stored.own_costs else _rows(stored, size, fit, sound)

@@ -43,7 +43,8 @@ def throughput(results: Frames, ax: Axes | None = None) -> Axes:
     }
     for name, look in zip(drafters["drafter"], style.line_styles(results, drafters), strict=True):
         rows = table[table["drafter"] == name]
-        ax.plot(rows[x], rows[y], label=style.plain(name), **look | {"marker": ""})
+        line: dict[str, Any] = look | {"marker": ""}
+        ax.plot(rows[x], rows[y], label=style.plain(name), **line)
         for measured, points in rows.groupby("measured"):
             ax.plot(points[x], points[y], color=look["color"], **marks[bool(measured)])
     for measured in sorted(set(table["measured"]), reverse=True):
