@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from harness.workloads.remarks import SPELT_MISSING, Remark, Remarks, listed
-from harness.workloads.values import InvalidRowError, as_text, is_missing, key, not_text, unpacked
+from harness.workloads.values import InvalidRowError, as_text, is_missing, key, not_text, parsed, unpacked
 
 # Each in order of preference.
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
@@ -23,14 +23,17 @@ DOCUMENT_FIELDS = (
 PASSAGE_FIELDS = ("title", "text", "content", "page_content", "passage_text", "paragraph_text", "sentences")
 CHOICE_FIELDS = ("choices", "options")
 CHOICE_COLUMNS = ("", "choice_", "option_")  # before each choice's letter
+INDEX_COLUMNS = ("", "index", "unnamed:_0", "__index_level_0__")
 # No part of any prompt, so not worth a note.
 SOLUTION_FIELDS = (
     *("answer", "answers", "reference", "response", "completion", "output", "solution"),
-    *("canonical_solution", "highlights"),
+    *("canonical_solution", "highlights", "chosen", "rejected", "answerkey", "expected", "ground_truth"),
 )
 
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|inf|true|false", re.IGNORECASE)
-_LABEL = re.compile(r"(?=.*[\d_])[\w./:#-]+", re.ASCII)
+_WORD = re.compile(r"[\w./:#-]+", re.ASCII)
+# A list of messages, unless a question about it follows.
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*:(?!.*\}\s*\]\s*\w)""", re.DOTALL)
 
 
 class Record:
@@ -57,7 +60,13 @@ class Record:
         return name in self._taken
 
     def left_out(self) -> list[str]:
-        return [name for name in self.fields if name not in self._taken and self.peek(name) is not None]
+        """Not pandas' row numbers, nor an empty list that a table holds as text."""
+        unused = {name: self.peek(name) for name in self.fields if name not in self._taken}
+        return [
+            name
+            for name, value in unused.items()
+            if value not in (None, "[]", "{}") and not (name in INDEX_COLUMNS and str(value).isdigit())
+        ]
 
 
 class PromptFinder:
@@ -75,7 +84,8 @@ class PromptFinder:
                 value = record.fields[name]
                 columns[name].append("a b" if isinstance(value, list | dict) else str(value)[:200].strip())
         self._numbers = {name for name, cells in columns.items() if all(map(_NUMBER.fullmatch, cells))}
-        self._labels = {name for name, cells in columns.items() if all(map(_LABEL.fullmatch, cells))}
+        self._words = {name for name, cells in columns.items() if all(map(_WORD.fullmatch, cells))}
+        self._labels = {name for name in self._words if re.search(r"[\d_]", "".join(columns[name]))}
         self._prose = {name for name, cells in columns.items() if any(" " in cell for cell in cells)}
 
     def prompt(self, record: Record) -> list[Any]:
@@ -93,6 +103,7 @@ class PromptFinder:
             parts = self._parts(record, name, turns[0])
             record.remarks.append((Remark.SOURCE, " + ".join(parts)))
             turns[0] = "\n\n".join(parts.values())
+            return _after_history(record, turns)
         return turns
 
     def _choose(self, record: Record) -> str:
@@ -121,7 +132,8 @@ class PromptFinder:
                 continue
             text = "\n\n".join(_passages(record.fields[other]))
             # An instruction's subject may well be a number or one word. Beside a question, that is a label.
-            is_label = other in self._numbers or other in self._labels or text.lower() in SPELT_MISSING
+            labels = self._labels if other == "input" else self._words
+            is_label = other in self._numbers or other in labels or text.lower() in SPELT_MISSING
             if text and (name == "instruction" or not is_label):
                 record.take(other)
                 if name == "instruction" or len(text) < 20 or text not in question:
@@ -163,6 +175,16 @@ def _joined(record: Record, names: Sequence[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def _after_history(record: Record, turns: list[str]) -> list[Any]:
+    """LLaMA-Factory keeps the earlier turns apart, as pairs of a question and its answer."""
+    pairs = parsed(record.peek("history"))
+    if not (pairs and isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+        return turns
+    record.take("history")
+    earlier = [each for pair in pairs for each in zip(("user", "assistant"), pair, strict=True)]
+    return [{"role": role, "content": text} for role, text in (*earlier, *(("user", t) for t in turns))]
+
+
 def _is_dialogue(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, str | dict) for item in value)
 
@@ -174,9 +196,13 @@ def _items(name: str, value: Any) -> list[Any]:
     )
     if has_roles or (key(name) in LIST_FIELDS and isinstance(inner, list)):
         value = inner
-    elif key(name) in LIST_FIELDS and isinstance(value, str) and value.lstrip().startswith("["):
+    elif isinstance(inner, str) and (
+        _MESSAGES.match(inner) or (key(name) in LIST_FIELDS and inner.lstrip().startswith("["))
+    ):
         raise InvalidRowError(f"has {name} that are not a JSON list. Write them as JSON, with double quotes")
     items = value if isinstance(value, list) else [value]
+    if all(isinstance(item, dict) and item.keys() == {"content"} for item in items):  # as Arena-Hard's
+        items = [item["content"] for item in items]
     items = [None if is_missing(item) else item for item in items]
     if isinstance(value, dict) and not {"role", "from"} & set(value):
         raise not_text(value)

@@ -24,7 +24,7 @@ from urllib.request import urlopen
 from harness.errors import UserError
 from harness.workloads.fields import PROMPT_FIELDS
 from harness.workloads.json_rows import read_json
-from harness.workloads.values import MOST_READ_CHARACTERS, InvalidRowError, Row, key, lines
+from harness.workloads.values import MOST_READ_CHARACTERS, InvalidRowError, Row, key, lines, without_nulls
 
 TITLE_LINES = 10
 
@@ -91,7 +91,7 @@ def _read_parquet(data: Any, location: str) -> Iterator[Row]:
 
     batches = ParquetFile(data, buffer_size=1 << 20, pre_buffer=False).iter_batches(32, use_threads=False)
     for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches)):
-        yield f"{location}, row {number}", record
+        yield f"{location}, row {number}", without_nulls(record)
 
 
 def _first_line(stream: TextIOWrapper, location: str, fields: Sequence[str], delimiters: str) -> str:

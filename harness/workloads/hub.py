@@ -5,7 +5,7 @@ from itertools import islice
 
 from harness.errors import UserError
 from harness.workloads.config import DatasetConfig
-from harness.workloads.values import Row
+from harness.workloads.values import Row, without_nulls
 
 # With a limit, the sample is drawn from this many rows, so that a huge dataset is never fetched whole.
 POOL_ROWS = 20_000
@@ -23,7 +23,7 @@ def read_hub(repository: str, config: DatasetConfig, seed: int) -> Iterator[Row]
                 stream = stream.shuffle(seed=seed)
             stream = islice(stream, max(POOL_ROWS, config.limit))
         for number, record in enumerate(stream):
-            yield f"{repository}, row {number}", record
+            yield f"{repository}, row {number}", without_nulls(record)
     except Exception as error:  # The hub client, Arrow and `datasets` share no base class.
         raise UserError(
             f"Cannot read the hub dataset {repository} (subset {config.subset}, split {config.split}): "

@@ -169,7 +169,8 @@ def _table(document: Any, fields: Sequence[str], notes: list[str]) -> list[Any] 
         return _rows_under(document, wrapper, notes)
     if all(isinstance(value, list) for value in values):
         is_row = any(key(name) in LIST_FIELDS and not _holds(document[name], list) for name in document)
-        if is_row or not (rows := transposed(document)):
+        is_chat = any(isinstance(item, dict) and "role" in item for value in values for item in value)
+        if is_row or is_chat or not (rows := transposed(document)):
             return None
         notes.append("The file's lists are read as a table's columns. Name a conversation's list `turns`.")
         return rows

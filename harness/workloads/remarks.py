@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 
 MOST_NAMED = 20
-# How pandas, databases and spreadsheets write an empty cell. They are also words, so a prompt keeps them.
-SPELT_MISSING = {"nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "undefined"}
+# How pandas, databases and spreadsheets write an empty or failed cell. A prompt may mean such a word.
+SPELT_MISSING = {
+    *("nan", "null", "none", "na", "n/a", "<na>", "\\n", "undefined"),
+    *("#n/a", "#name?", "#ref!", "#value!", "#error!"),
+}
 _MARKUP = re.compile(
     r"<\|im_start\|>|<\|start_header_id\|>|\[INST\]|### (?:Assistant|Response):|\n\nAssistant:"
 )

@@ -1,7 +1,9 @@
 """What a row's fields may hold, and how much of it."""
 
+import ast
 import json
 import math
+import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +17,7 @@ Row = tuple[str, Any]
 
 MOST_PROMPT_CHARACTERS = 10_000_000  # over two million tokens of prose
 MOST_READ_CHARACTERS = 200_000_000  # of a line or a JSON value, which is held whole
+MOST_REPR_CHARACTERS = 1_000_000  # Python's parser needs hundreds of bytes for each item
 TOO_DEEP = "is nested too deeply to read. Flatten it"
 
 
@@ -89,7 +92,30 @@ def parsed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return DECODER.decode(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return _from_repr(value)
     return value
+
+
+def _from_repr(text: str) -> Any:
+    """pandas writes a list into a cell as Python prints it, and an array with line breaks for commas."""
+    if len(text) > MOST_REPR_CHARACTERS or not re.match(r"[\[{]+['\"]", text):
+        return text
+    spelling = re.sub(r"\r?\n +", ", ", text)
+    value = ast.literal_eval(spelling)
+    # Python would also read a short array, `['a' 'b']`, but as the one text "ab".
+    return value if repr(value) == spelling else text
+
+
+def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all the others, which would swell a tool's schema."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: pruned(item) for name, item in value.items() if item is not None}
+        return list(map(pruned, value)) if isinstance(value, list) else value
+
+    return {name: pruned(value) for name, value in row.items()}
 
 
 def unpacked(value: Any) -> Any:

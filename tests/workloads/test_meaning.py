@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -201,3 +202,69 @@ def test_identical_prompts_are_counted(read):
 
 def test_a_saved_index_is_no_prompt(read):
     assert prompts(read(FRAME.to_csv(), "a.csv")) == QUESTIONS
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_messages_as_pandas_writes_them_into_a_cell(read, column, kind):
+    messages = chat(("system", "It's a quiz.\nBe brief."), ("user", QUESTIONS[0]))
+    (each,) = read(pd.DataFrame({column: [kind(messages)]}).to_csv(), "a.csv").conversations
+    assert (each.system, each.turns) == ("It's a quiz.\nBe brief.", (QUESTIONS[0],))
+
+
+def test_turns_and_choices_as_pandas_writes_them_into_a_cell(read):
+    assert prompts(read(pd.DataFrame({"turns": [QUESTIONS]}).to_csv(), "a.csv")) == QUESTIONS
+    quiz = pd.DataFrame({"question": ["Which river?"], "choices": [["Po", "Nile"]]})
+    assert prompts(read(quiz.to_csv(), "a.csv")) == ["Which river?\n\nA. Po\nB. Nile"]
+
+
+@pytest.mark.parametrize(
+    "row", [{"turns": "['Why?' 'How?']"}, {"prompt": "[{'role': 'user', 'content': 'Wh..."}]
+)
+def test_a_printed_list_that_cannot_be_read_back_is_refused(read, row):
+    with pytest.raises(UserError, match="not a JSON list"):
+        read([row])
+
+
+def test_a_question_about_messages_stays_text(read):
+    question = json.dumps(chat(("user", "Hi"))) + "\nIs this valid JSON?"
+    assert prompts(read([{"prompt": question}])) == [question]
+
+
+def test_parquet_adds_nothing_to_a_tools_schema(read):
+    tools = [[{"type": "function", "function": {"name": "f", "parameters": {key: "text"}}}] for key in "xy"]
+    frame = pd.DataFrame({"messages": [chat(("user", each)) for each in QUESTIONS], "tools": tools})
+    assert [each.logged.chat.tools for each in read(frame.to_parquet(), "a.parquet").conversations] == tools
+
+
+def test_llama_factorys_history_comes_first(read):
+    row = {"instruction": "And this?", "input": "Po", "output": "Short.", "history": [["Nile?", "Long."]]}
+    workload = read([row])
+    (each,) = workload.conversations
+    assert (each.turns, each.answers) == (("Nile?", "And this?\n\nPo"), ("Long.", "Short."))
+    assert "left out" not in notes(workload)
+
+
+def test_turns_that_hold_only_a_content(read):
+    assert prompts(read([{"turns": [{"content": each} for each in QUESTIONS]}])) == QUESTIONS
+
+
+def test_a_column_of_single_words_is_neither_prompt_nor_document(read):
+    assert prompts(read(FRAME.assign(context=["work", "school"]).to_csv(), "a.csv")) == QUESTIONS
+    styles = pd.DataFrame({"prompt": ["zero_shot", "cot"], "text": QUESTIONS})
+    assert prompts(read(styles.to_csv(), "a.csv")) == QUESTIONS
+
+
+def test_a_lone_rows_lists_of_messages_are_no_columns(read):
+    asked = chat(("system", "Be brief."), ("user", QUESTIONS[0]))
+    (each,) = read([{"prompt": asked, "chosen": chat(("assistant", "Po"), ("user", "Thanks"))}]).conversations
+    assert (each.system, each.turns) == ("Be brief.", (QUESTIONS[0],))
+
+
+def test_ordinary_files_get_no_note(read):
+    assert read(FRAME.to_csv(), "a.csv").notes == read(FRAME.to_json(orient="table"), "a.json").notes == ()
+    assert read([{"conversations": chat(("human", "Why?")), "tools": "[]", "chosen": "So."}]).notes == ()
+
+
+def test_a_spreadsheets_failed_formula_is_named(read):
+    assert "'#NAME?' (1 of 2 rows)" in notes(read("prompt\n#NAME?\nWhy?\n", "a.csv"))
