@@ -1,6 +1,8 @@
 """Replaying the round as CUDA graphs, one for each bucket of batch size and length."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -18,8 +20,32 @@ Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all graphs: each stream keeps a cuBLAS workspace, which would count as later cells' memory."""
+    """One for all graphs, since the allocator reuses memory only on the stream that first took it."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Makes a capture take cuBLAS's workspace from its own pool, and leave it to no later work.
+
+    The stream's workspace would not last: newer PyTorch frees it whenever any graph of that stream ends.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class CudaCapture:
@@ -42,7 +68,8 @@ class CudaCapture:
                 torch.cuda.set_sync_debug_mode(mode)
                 stream.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+        # A collection could destroy an old graph, which CUDA forbids during a capture.
+        with without_collection(), _own_workspace(), torch.cuda.graph(graph, self._pool, stream):
             result = work()
 
         def replay() -> Any:

@@ -5,7 +5,10 @@ read, freezes every shape and Python value, and replays on the same buffers.
 """
 
 import copy
+import gc
 import weakref
+from contextlib import contextmanager
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.engine import Engine, Request, Sampling, load_model, shapes
+from harness.engine.graphs import CudaCapture
 from strategies.draft import DraftModel
 from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
@@ -193,3 +197,37 @@ def test_an_engines_cache_is_freed_without_the_garbage_collector(models, graphs)
     cache = weakref.ref(engine.round.cache)
     del engine
     assert cache() is None
+
+
+def test_a_capture_has_a_workspace_of_its_own_and_no_garbage_collection(monkeypatch):
+    """As in PyTorch, a product takes a cuBLAS workspace only if its stream has none, and then keeps it."""
+    pools, workspaces, calls = ["common"], [], []
+
+    @contextmanager
+    def capturing(*_):
+        pools.append("graph")
+        yield
+        pools.pop()
+
+    def product():
+        workspaces[:] = workspaces or pools[-1:]
+        calls.append((pools[-1], workspaces[0], gc.isenabled()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", MagicMock(graph=capturing))
+        patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", workspaces.clear, raising=False)
+        patch.setattr("harness.engine.graphs._capture_stream", MagicMock())
+        CudaCapture()(product)
+    product()
+    assert calls[-2:] == [("graph", "graph", False), ("common", "common", True)]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="no CUDA device")
+@torch.inference_mode()
+def test_a_graph_outlives_another_that_was_captured_after_it():
+    """A long, narrow product is summed in parts, in cuBLAS's workspace."""
+    x = torch.ones(64, 2**15, dtype=torch.bfloat16, device="cuda")
+    kept = CudaCapture()(lambda: x @ x.T)
+    CudaCapture()(lambda: x @ x.T)()
+    torch.cuda.empty_cache()
+    assert kept().eq(2**15).all()

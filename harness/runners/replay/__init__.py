@@ -1,9 +1,7 @@
 """`runner=replay`: the engine's rounds over answers that are already known. See docs/replay.md."""
 
-import gc
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal
@@ -11,6 +9,7 @@ from typing import Any, Literal
 from harness.config import Cell
 from harness.config.sweep import baseline_of
 from harness.engine import Completion, Drafter, Engine, Model, Request, Shape
+from harness.engine.graphs import without_collection
 from harness.engine.scheduler import FollowUp
 from harness.engine.verifier import choose_rule
 from harness.errors import IncompatibleError, UserError
@@ -83,7 +82,8 @@ class ReplayRunner(EngineRunner):
 
         steps = super().steps(map(self._answered, requests), next_turn)
         while True:
-            with _without_collection():
+            # A round's many short-lived lists would set off collections that walk all of torch's objects.
+            with without_collection():
                 step = next(steps, None)
             if step is None:
                 return
@@ -154,18 +154,6 @@ class ReplayRunner(EngineRunner):
         request = super()._made_up(length)
         novel = random.Random().choices(range(self.parts.target.vocab_size // 2), k=request.max_new_tokens)
         return Answered(**vars(request), answer=[*request.prompt_ids[:2], *novel])
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A round's many short-lived lists would set off collections that walk all of torch's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _cut(cell: Cell) -> str:
