@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from harness.errors import IncompatibleError, UserError
 from harness.workloads.logs import Chat
 from harness.workloads.messages import Message
+from harness.workloads.values import without
 
 PLAIN = "plain"
 SHIPPED = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
@@ -88,7 +89,7 @@ class ChatTemplate:
         yield from (name for name in chat.arguments or () if name not in self._source_for(chat))
         changed = {
             "tools": chat._replace(tools=None),
-            "tool calls": chat._replace(messages=[_without(each, "tool_calls") for each in chat.messages]),
+            "tool calls": chat._replace(messages=[without(each, "tool_calls") for each in chat.messages]),
             "tool results": _marked(chat, "tool"),
             "system messages": _marked(chat, "system"),
         }
@@ -132,10 +133,6 @@ def _shared_start(first: str, second: str) -> str:
     pairs = enumerate(zip(first, second, strict=False))
     end = next((place for place, (one, other) in pairs if one != other), len(first))
     return re.sub(r"<[^<>\s]*$", "", second[:end])
-
-
-def _without(message: Message, name: str) -> Message:
-    return {key: value for key, value in message.items() if key != name}
 
 
 def _marked(chat: Chat, role: str) -> Chat:

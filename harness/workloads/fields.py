@@ -15,6 +15,7 @@ LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
 TEXT_FIELDS = ("prompt", "question", "instruction", "text", "query", "problem", "input", "inputs")
 PROMPT_FIELDS = (*LIST_FIELDS, *TEXT_FIELDS)
 ID_FIELDS = ("question_id", "prompt_id", "task_id", "id", "custom_id", "request_id", "conversation_id")
+ROLE_FIELDS = ("role", "from")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 DOCUMENT_FIELDS = (
     *("context", "contexts", "ctxs", "document", "documents", "passage", "passages"),
@@ -59,9 +60,9 @@ class Record:
     def took(self, name: str) -> bool:
         return name in self._taken
 
-    def left_out(self) -> list[str]:
+    def left_out(self, *ignored: str) -> list[str]:
         """Not pandas' row numbers, nor an empty list that a table holds as text."""
-        unused = {name: self.peek(name) for name in self.fields if name not in self._taken}
+        unused = {name: self.peek(name) for name in self.fields if not (self.took(name) or name in ignored)}
         return [
             name
             for name, value in unused.items()
@@ -94,7 +95,7 @@ class PromptFinder:
             return [_joined(record, self._chosen)]
         name = self._chosen[0] if self._chosen else self._choose(record)
         items = _items(name, _named(record, name))
-        if any(isinstance(item, dict) for item in items):
+        if has_messages(items):
             return items
         if len(items) > 1 and name not in ("turns", "prompt"):
             record.remarks.append((Remark.NO_ROLES, name))
@@ -113,10 +114,7 @@ class PromptFinder:
                 return name
         names = [name for name in names if name in TEXT_FIELDS or name not in self._numbers]
         if not names:
-            raise InvalidRowError(
-                f"has no prompt field ({', '.join(PROMPT_FIELDS)}) with text in it, only {_names(record)}. "
-                "Set dataset.field to one of those (a table's first row must be its header)"
-            )
+            raise _lacks(record, f"prompt field ({', '.join(PROMPT_FIELDS)}) with text in it")
         labels = self._labels if self._prose.intersection(names, TEXT_FIELDS) else ()
         best, *others = sorted(names, key=lambda n: (n in self._numbers, n in labels, n in LIST_FIELDS))
         spare = (
@@ -146,8 +144,19 @@ class PromptFinder:
         return parts | ({"choices": choices} if (choices := _choices(record)) else {})
 
 
-def _names(record: Record) -> str:
-    return f"[{listed([f'{name!r:.60}' for name in record.fields])}]"
+def has_role(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(ROLE_FIELDS)
+
+
+def has_messages(prompt: list[Any]) -> bool:
+    return any(isinstance(item, dict) for item in prompt)
+
+
+def _lacks(record: Record, what: str) -> InvalidRowError:
+    return InvalidRowError(
+        f"has no {what}, only [{listed([f'{name!r:.60}' for name in record.fields])}]. "
+        "Set dataset.field to one of those (a table's first row must be its header)"
+    )
 
 
 def _named(record: Record, name: str) -> Any:
@@ -160,10 +169,7 @@ def _named(record: Record, name: str) -> Any:
         found = _named(nested, inner)
         record.remarks += [(Remark.FIELD, f"{outer}.{other}") for other in nested.left_out()]
         return found
-    raise InvalidRowError(
-        f"has no field {name!r}, only {_names(record)}. "
-        "Set dataset.field to one of those (a table's first row must be its header)"
-    )
+    raise _lacks(record, f"field {name!r}")
 
 
 def _joined(record: Record, names: Sequence[str]) -> str:
@@ -191,10 +197,7 @@ def _is_dialogue(value: Any) -> bool:
 
 def _items(name: str, value: Any) -> list[Any]:
     inner = unpacked(value)
-    has_roles = isinstance(inner, list) and any(
-        isinstance(i, dict) and {"role", "from"} & set(i) for i in inner
-    )
-    if has_roles or (key(name) in LIST_FIELDS and isinstance(inner, list)):
+    if isinstance(inner, list) and (key(name) in LIST_FIELDS or any(map(has_role, inner))):
         value = inner
     elif isinstance(inner, str) and (
         _MESSAGES.match(inner) or (key(name) in LIST_FIELDS and inner.lstrip().startswith("["))
@@ -204,7 +207,7 @@ def _items(name: str, value: Any) -> list[Any]:
     if all(isinstance(item, dict) and item.keys() == {"content"} for item in items):  # as Arena-Hard's
         items = [item["content"] for item in items]
     items = [None if is_missing(item) else item for item in items]
-    if isinstance(value, dict) and not {"role", "from"} & set(value):
+    if isinstance(value, dict) and not has_role(value):
         raise not_text(value)
     if isinstance(value, bool) or (
         isinstance(value, list) and any(isinstance(item, int | float) for item in items)

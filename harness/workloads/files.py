@@ -42,6 +42,7 @@ def read_file(location: str, fields: Sequence[str], notes: list[str]) -> Iterato
             f"Cannot tell the format of {location} from its name. "
             f"End it in {', '.join(_READERS)} or .parquet, followed by .gz if it is gzipped."
         )
+    known = {*PROMPT_FIELDS, *map(key, fields)}
     try:
         with TemporaryFile() if is_url(location) else _existing(location).open("rb") as file:
             data: Any = file
@@ -53,7 +54,7 @@ def read_file(location: str, fields: Sequence[str], notes: list[str]) -> Iterato
                 yield from _read_parquet(data, location)
             else:
                 with TextIOWrapper(data, "utf-8-sig") as stream:
-                    yield from _READERS[suffix](stream, location, fields, notes)
+                    yield from _READERS[suffix](stream, location, known, notes)
     except UnicodeError as error:
         raise UserError(f"{location} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except (OSError, EOFError, ValueError, NotImplementedError, HTTPException, zlib.error) as error:
@@ -94,7 +95,7 @@ def _read_parquet(data: Any, location: str) -> Iterator[Row]:
         yield f"{location}, row {number}", without_nulls(record)
 
 
-def _first_line(stream: TextIOWrapper, location: str, fields: Sequence[str], delimiters: str) -> str:
+def _first_line(stream: TextIOWrapper, location: str, known: set[str], delimiters: str) -> str:
     """The first that is not blank. A title there is refused, if a wider line below it is clearly a header."""
     numbered = enumerate(lines(stream, location), start=1)
     filled = ((number, line[:10_000]) for number, line in numbered if not line.isspace())
@@ -104,7 +105,7 @@ def _first_line(stream: TextIOWrapper, location: str, fields: Sequence[str], del
     for number, line in head:
         cells = [cell.strip('" \n') for cell in re.split(f"[{delimiters}]", line)]
         width = sum(map(bool, cells))
-        if {*PROMPT_FIELDS, *map(key, fields)}.intersection(map(key, cells)):
+        if known.intersection(map(key, cells)):
             if 0 < widest < width:
                 raise UserError(
                     f"{location}, line {number} looks like a header, but a table's first row must be "
@@ -116,10 +117,10 @@ def _first_line(stream: TextIOWrapper, location: str, fields: Sequence[str], del
 
 
 def _read_table(
-    stream: TextIOWrapper, location: str, fields: Sequence[str], *_: Any, delimiters: str
+    stream: TextIOWrapper, location: str, known: set[str], *_: Any, delimiters: str
 ) -> Iterator[Row]:
     """A header and its rows. The header shows the delimiter: prompts are too full of punctuation to."""
-    first_line = _first_line(stream, location, fields, delimiters)
+    first_line = _first_line(stream, location, known, delimiters)
     delimiter = max(delimiters, key=first_line.count)
     # The default refuses a cell of 128 KiB, which is a 32k-token prompt.
     csv.field_size_limit(max(csv.field_size_limit(), MOST_READ_CHARACTERS // 4))
@@ -156,19 +157,16 @@ def _header(cells: list[str], where: str) -> list[str]:
     return cells
 
 
-def _read_text(
-    stream: TextIOWrapper, location: str, fields: Sequence[str], notes: list[str]
-) -> Iterator[Row]:
+def _read_text(stream: TextIOWrapper, location: str, known: set[str], notes: list[str]) -> Iterator[Row]:
     """A prompt on each line, unless the first shows a table, as a spreadsheet saves one, or JSON Lines."""
-    first = _first_line(stream, location, fields, "\t")
-    known = {*PROMPT_FIELDS, *map(key, fields)}
+    first = _first_line(stream, location, known, "\t")
     delimiter = (
         "\t" if "\t" in first or not re.fullmatch(r"[\w\",;|]+", first) else max("\t,;|", key=first.count)
     )
     if known.intersection(key(cell.strip('" ')) for cell in first.split(delimiter)):
-        yield from _read_table(stream, location, fields, delimiters=delimiter)
+        yield from _read_table(stream, location, known, delimiters=delimiter)
     elif first.startswith('{"') and any(f'"{name}":' in first for name in known):
-        yield from read_json(stream, location, fields, notes)
+        yield from read_json(stream, location, known, notes)
     else:
         tabs = 0
         for number, line in enumerate(lines(stream, location), start=1):
@@ -182,7 +180,7 @@ def _read_text(
             )
 
 
-_READERS: dict[str, Callable[[TextIOWrapper, str, Sequence[str], list[str]], Iterator[Row]]] = {
+_READERS: dict[str, Callable[[TextIOWrapper, str, set[str], list[str]], Iterator[Row]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,

@@ -1,14 +1,14 @@
 """The rows of a JSON file: a line each, an array's items, or a table in one of pandas' orients."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from io import TextIOWrapper
 from itertools import chain, count, islice, pairwise
 from json import JSONDecodeError
 from typing import Any
 
 from harness.errors import UserError
-from harness.workloads.fields import ID_FIELDS, LIST_FIELDS, PROMPT_FIELDS
+from harness.workloads.fields import ID_FIELDS, LIST_FIELDS, has_role
 from harness.workloads.logs import WRAPPED, unwrapped
 from harness.workloads.remarks import listed
 from harness.workloads.values import (
@@ -17,6 +17,7 @@ from harness.workloads.values import (
     TOO_DEEP,
     InvalidRowError,
     Row,
+    is_list_of,
     key,
     lines,
     too_large,
@@ -29,7 +30,7 @@ HEAD_LINES = 20
 _VISIBLE = re.compile(r"\S")
 
 
-def read_json(stream: TextIOWrapper, location: str, fields: Sequence[str], notes: list[str]) -> Iterator[Row]:
+def read_json(stream: TextIOWrapper, location: str, known: set[str], notes: list[str]) -> Iterator[Row]:
     # A log's line may be cut inside a character, which spoils only that line.
     stream.reconfigure(errors="surrogateescape")
     by_line = _is_json_lines(stream, location)
@@ -40,17 +41,14 @@ def read_json(stream: TextIOWrapper, location: str, fields: Sequence[str], notes
                 yield f"{location}, line {number}", _parse_line(line, number)
         return
     scanner = _Scanner(stream, location)
-    if scanner.peek() == "[":
-        items: Iterable[Any] = scanner.items()
-    else:
+    items: Iterable[Any] | None = scanner.items()
+    if scanner.peek() != "[":
         values = scanner.values()
         head = list(islice(values, 2))
-        table = _table(head[0][1], fields, notes) if len(head) == 1 else None
-        if table is None:
-            yield from head
-            yield from values
-        items = table or ()
-    for number, item in enumerate(items):
+        items = _table(head[0][1], known, notes) if len(head) == 1 else None
+        if items is None:
+            yield from chain(head, values)
+    for number, item in enumerate(items or ()):
         yield f"{location}, item {number}", item
 
 
@@ -156,25 +154,23 @@ class _Scanner:
         )
 
 
-def _table(document: Any, fields: Sequence[str], notes: list[str]) -> list[Any] | None:
+def _table(document: Any, known: set[str], notes: list[str]) -> list[Any] | None:
     """The rows of a file's only value, unless that is a single row."""
     if not isinstance(document, dict) or not document or WRAPPED in unwrapped(document):
         return None
-    known = {*PROMPT_FIELDS, *map(key, fields)}
     values = list(document.values())
     wrapper = next(
         (name for name in document if key(name) in WRAPPERS and isinstance(document[name], list)), None
     )
     if wrapper and document.keys() != {"id", "data"}:
         return _rows_under(document, wrapper, notes)
-    if all(isinstance(value, list) for value in values):
-        is_row = any(key(name) in LIST_FIELDS and not _holds(document[name], list) for name in document)
-        is_chat = any(isinstance(item, dict) and "role" in item for value in values for item in value)
-        if is_row or is_chat or not (rows := transposed(document)):
+    if is_list_of(values, list):
+        is_row = any(key(name) in LIST_FIELDS and not is_list_of(document[name], list) for name in document)
+        if is_row or any(map(has_role, chain(*values))) or not (rows := transposed(document)):
             return None
         notes.append("The file's lists are read as a table's columns. Name a conversation's list `turns`.")
         return rows
-    if _holds(values, dict) and all(value.keys() == values[0].keys() for value in values):
+    if is_list_of(values, dict) and all(value.keys() == values[0].keys() for value in values):
         numbered = all(map(str.isdigit, values[0]))
         if len(values) == 1 and not numbered and known.intersection(map(key, document)):
             return None
@@ -191,7 +187,7 @@ def _rows_under(document: dict[str, Any], wrapper: str, notes: list[str]) -> lis
         notes.append(
             f"Keys beside the file's {wrapper!r} are left out: {listed([f'{n:.80}' for n in others])}."
         )
-    if not (isinstance(columns, list) and _holds(rows, list)):
+    if not (isinstance(columns, list) and is_list_of(rows, list)):
         return rows
     ragged = InvalidRowError(f"does not have a cell for each of the {len(columns)} columns. Mend it")
     names = list(map(str, columns))
@@ -201,7 +197,3 @@ def _rows_under(document: dict[str, Any], wrapper: str, notes: list[str]) -> lis
 def _labelled(label: str, row: dict[str, Any]) -> dict[str, Any]:
     """An index of names gives ids. One of numbers is pandas' own, which its other orients leave out."""
     return row if label.isdigit() or not set(ID_FIELDS).isdisjoint(map(key, row)) else row | {"id": label}
-
-
-def _holds(values: list[Any], kind: type) -> bool:
-    return all(isinstance(value, kind) for value in values)

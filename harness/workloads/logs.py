@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from harness.workloads.config import DatasetConfig
-from harness.workloads.fields import PROMPT_FIELDS, SYSTEM_FIELDS, Record
+from harness.workloads.fields import PROMPT_FIELDS, SYSTEM_FIELDS, Record, has_messages
 from harness.workloads.messages import (
     READ_FIELDS,
     SYSTEM_ROLES,
@@ -16,7 +16,7 @@ from harness.workloads.messages import (
 from harness.workloads.packed import Packed, Spool
 from harness.workloads.remarks import Remark
 from harness.workloads.responses import read_response
-from harness.workloads.values import InvalidRowError, as_text, key, parsed
+from harness.workloads.values import InvalidRowError, as_text, key, parsed, without
 
 WRAPPERS = ("body", "request", "request_body")
 VAGUE_WRAPPERS = ("payload", "params", "kwargs", "input")  # Beside a prompt, these hold what it is about.
@@ -42,6 +42,7 @@ BOOKKEEPING = (
     *("timestamp", "time", "ts", "created", "created_at", "latency", "latency_ms", "duration_ms"),
     *("status", "status_code", "usage", "conversation_id", "session_id", "user_id"),
 )
+EXCERPT = 200  # characters
 WRAPPED = "\0wrapped"  # a field that no file has
 
 
@@ -76,13 +77,13 @@ def unwrapped(row: Any) -> Any:
     if not isinstance(row, dict):
         return row
     for name in filter(row.get, WRAPPERS + VAGUE_WRAPPERS):
-        body, rest = parsed(row[name]), {other: value for other, value in row.items() if other != name}
+        body, rest = parsed(row[name]), without(row, name)
         is_subject = name in VAGUE_WRAPPERS and any(map(rest.get, PROMPT_FIELDS))
         if isinstance(body, dict) and body.keys() & {"messages", "prompt", "body"} and not is_subject:
             return unwrapped(rest | body | {WRAPPED: True})
     # OpenAI's SDK sends these as fields of the body.
     extra = row.get("extra_body")
-    return row | extra | {"extra_body": None} if isinstance(extra, dict) else row
+    return without(row, "extra_body") | extra if isinstance(extra, dict) else row
 
 
 def is_body(record: Record) -> bool:
@@ -114,9 +115,9 @@ def has_tools(record: Record, messages: list[Message]) -> bool:
 def read_request(
     record: Record, prompt: list[Any], config: DatasetConfig, in_log: bool
 ) -> tuple[Logged, str] | None:
-    """The request and its last user message, unless the row is a conversation for the model to continue."""
+    """The request and an excerpt of its last user message, unless the model is to continue the row."""
     body, remarks = in_log or is_body(record), record.remarks.copy()
-    has_roles = any(isinstance(item, dict) for item in prompt)
+    has_roles = has_messages(prompt)
     messages = read_messages(prompt if has_roles else [{"role": "user", "content": prompt[:1]}], remarks)
     if config.history == "auto" and not (body or has_tools(record, messages)):
         return None
@@ -145,14 +146,13 @@ def read_request(
         raise InvalidRowError("has chat_template_kwargs that are not a JSON object. Mend them")
     tools = None if raw else read_tools(record.take("tools", "functions")) or None
     chat = Chat(with_preface(messages, config.instruction), tools, arguments, raw)
-    for name in BOOKKEEPING:
-        record.take(name)
     if model := as_text(record.take("model")):
         record.remarks.append((Remark.MODELS, model))
     if config.turns and sum(each["role"] == "user" for each in messages) > config.turns:
         record.remarks.append((Remark.UNAPPLIED, "dataset.turns"))
     question = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
-    return Logged(Packed.of(chat), _limit(record), Packed.of(answer) if answer else None, cut), question
+    excerpt = question if len(question) <= EXCERPT else f"{question[:EXCERPT]} [...]"
+    return Logged(Packed.of(chat), _limit(record), Packed.of(answer) if answer else None, cut), excerpt
 
 
 def _with_system(record: Record, messages: list[Message], config: DatasetConfig) -> list[Message]:

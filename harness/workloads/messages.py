@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from harness.workloads.fields import Record
+from harness.workloads.fields import ROLE_FIELDS, Record, has_messages
 from harness.workloads.remarks import Remark, Remarks
-from harness.workloads.values import InvalidRowError, as_text, parsed
+from harness.workloads.values import InvalidRowError, as_text, is_list_of, parsed
 
 Message = dict[str, Any]
 
-ROLE_FIELDS = ("role", "from")
 CONTENT_FIELDS = ("content", "value", "text", "refusal")
 READ_FIELDS = (
     *ROLE_FIELDS,
@@ -64,7 +63,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 def dialogue(prompt: list[Any], remarks: Remarks) -> tuple[str, list[str], list[str]]:
     """The system prompt, the user's turns and the given answers."""
-    if not any(isinstance(item, dict) for item in prompt):
+    if not has_messages(prompt):
         return "", prompt, []
     system: list[str] = []
     turns: list[list[str]] = []
@@ -126,7 +125,7 @@ def _calls(value: Any) -> list[dict[str, Any]]:
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     value = parsed(value) or []
     objects = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, dict) for each in objects):
+    if not is_list_of(objects, dict):
         raise InvalidRowError(f"has {what} that are not JSON objects. Mend them")
     return objects
 

@@ -17,7 +17,7 @@ from harness.workloads.fields import (
     PromptFinder,
     Record,
 )
-from harness.workloads.logs import WRAPPED, Logged, is_log, read_request, unwrapped
+from harness.workloads.logs import BOOKKEEPING, WRAPPED, Logged, is_log, read_request, unwrapped
 from harness.workloads.messages import dialogue
 from harness.workloads.regroup import regroup
 from harness.workloads.remarks import MOST_NAMED, Remark, doubts, listed
@@ -29,7 +29,6 @@ MODEL_WRITTEN = "model-written"
 REQUEST_FIELDS = {*LIST_FIELDS, "prompt"}
 LAYOUT_ROWS = 32  # from which columns are judged
 MOST_NAME_CHARACTERS = 1_000
-EXCERPT = 200  # characters
 MOST_IDS = 100_000  # remembered while sampling, to find duplicates by
 MOST_COUNTED = 100_000  # rows read on after an invalid one that stops the run, to count the others
 
@@ -138,20 +137,13 @@ def _conversation(
     record = Record(row)
     prompt = finder.prompt(record)
     request = None if config.history == "generated" else read_request(record, prompt, config, in_log)
-    if request:
-        logged, question = request
-        system, turns, answers = (
-            "",
-            [question if len(question) <= EXCERPT else f"{question[:EXCERPT]} [...]"],
-            list[str](),
-        )
-    else:
-        logged, (system, turns, answers) = None, _dialogue(record, prompt)
+    logged, excerpt = request or (None, "")
+    system, turns, answers = ("", [excerpt], list[str]()) if logged else _dialogue(record, prompt)
     # A log has many requests of one conversation.
     prompt_id = _name(record.take(*(name for name in ID_FIELDS if not logged or name != "conversation_id")))
     category = _name(record.take("category"))
     model_written = record.peek("source") == MODEL_WRITTEN and bool(record.take("source"))
-    unused = [name for name in record.left_out() if name not in (*SOLUTION_FIELDS, WRAPPED)]
+    unused = record.left_out(WRAPPED, *SOLUTION_FIELDS, *(BOOKKEEPING if logged else ()))
     kind = Remark.UNAPPLIED if logged else Remark.FIELD
     remarks = [(kind, name or "unnamed") for name in unused if record.fields[name] not in turns]
     return Conversation(

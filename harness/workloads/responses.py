@@ -18,13 +18,8 @@ def read_response(record: Record, remarks: Remarks) -> tuple[Message | None, boo
         choice = _first_choice(value)
         message = choice.get("message") or choice
         (answer,) = read_messages([{**message, "role": "assistant"}], remarks)
-    except (
-        InvalidRowError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ):  # A proxy may send anything.
+    # A proxy may send anything.
+    except (InvalidRowError, AttributeError, LookupError, TypeError, ValueError):
         answer = {}
     if not (answer.get("content") or answer.get("tool_calls") or answer.get("reasoning_content")):
         remarks.append((Remark.RESPONSE, "responses that are empty, failed or of an unknown form"))

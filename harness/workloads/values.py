@@ -61,6 +61,14 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
+def is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
+def without(record: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in names}
+
+
 def not_text(value: Any) -> InvalidRowError:
     return InvalidRowError(f"has {reprlib.repr(value)} where text belongs. Mend it or set dataset.field")
 
@@ -121,7 +129,7 @@ def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
 def unpacked(value: Any) -> Any:
     """As `parsed`, and Arrow may hold a list as columns."""
     value = parsed(value)
-    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+    if isinstance(value, dict) and is_list_of([*value.values()], list):
         return transposed(value) or value
     return value
 
