@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from harness.analysis import Results
 from harness.analysis.intervals import Interval
+from harness.analysis.plan import best_of
 from harness.analysis.throughput import SPEEDUP
 from harness.errors import UserError
 from harness.export.deployments import Deployment, predicted_chains
@@ -20,10 +21,21 @@ class Chooser:
         self._server, self._cells, self._results = server, cells, results
         self._own_costs = bool(results.plan and results.plan.stored.own_costs)
         sound = [cell for cell in cells if cell.contends and not cell.is_plain and not self._own_costs]
+        self._ranked = sorted([*sound, *self._predicted(sound)], key=lambda each: -each.speedup.value)
+
+    def _predicted(self, sound: Sequence[Deployment]) -> list[Deployment]:
+        """The plan's chains that no measurement overrules.
+
+        Where its favourite ran and nothing clearly paid, a runner-up must not win by having no interval.
+        """
+        if not (plan := self._results.plan):
+            return []
+        favourites = set(best_of(plan.candidates, ["batch_size"])["cell"])
+        paid = {cell.setting for cell in sound if self._is_clearly_slower(cell.plain(), cell)}
+        refuted = {cell.setting for cell in sound if cell.name in favourites} - paid
         ran = {(cell.setting, cell.family) for cell in sound if not self._hindrance(cell)}
-        predicted = predicted_chains(results.plan, cells) if results.plan else ()
-        unrun = [each for each in predicted if (each.setting, each.family) not in ran]
-        self._ranked = sorted([*sound, *unrun], key=lambda each: -each.speedup.value)
+        chains = predicted_chains(plan, self._cells)
+        return [e for e in chains if e.setting not in refuted and (e.setting, e.family) not in ran]
 
     def best(self) -> list[Deployment]:
         """One for a whole plan if the server can do that, or else one for each setting that was timed."""
@@ -67,7 +79,7 @@ class Chooser:
     def _best_beside(self, plain: Deployment) -> Deployment:
         """A tree that nothing is known of is tried only where its drafter has no chain to go by."""
         offers = self._offers(plain)
-        best = self._simplest(offers, offers) or plain
+        best = self._simplest(offers) or plain
         if best.is_plain:
             rivals = (each for each in self._in(plain) if self._is_clearly_slower(plain, each))
             substitutes = (self._substitute(each) for each in rivals if not self._server.obstacle(each))
@@ -85,7 +97,9 @@ class Chooser:
         marks = max(own, key=lambda pools: math.prod(pool[0].speedup.value for pool in pools))
         picks = ([pick for pick in map(self._simplest, pools, marks) if pick] for pools in own)
         whole = (each for each in picks if len(each) == len(plains))
-        simplest = min(whole, key=lambda each: sorted((pick.complexity for pick in each), reverse=True))
+        # A pick speculates only where plain decoding is clearly beaten, which rules out having no drafter.
+        paying = (each for each in whole if not all(pick.is_plain for pick in each))
+        simplest = min(paying, key=lambda each: sorted(p.complexity for p in each)[::-1], default=plains)
         return [self._explained(pick) for pick in simplest]
 
     def _in(self, anchor: Deployment) -> list[Deployment]:
@@ -96,9 +110,9 @@ class Chooser:
         runnable = (each for each in self._in(plain) if not self._hindrance(each))
         return sorted([plain, *runnable], key=lambda each: -each.speedup.value)
 
-    def _simplest(self, offers: Sequence[Deployment], rivals: Sequence[Deployment]) -> Deployment | None:
-        """That no rival clearly beats."""
-        in_order = sorted(offers, key=lambda each: each.complexity)
+    def _simplest(self, offers: Sequence[Deployment], marks: Sequence[Deployment] = ()) -> Deployment | None:
+        """That neither another offer nor a mark clearly beats."""
+        in_order, rivals = sorted(offers, key=lambda each: each.complexity), [*offers, *marks]
         return next((o for o in in_order if not any(self._is_clearly_slower(o, r) for r in rivals)), None)
 
     def _is_clearly_slower(self, one: Deployment, rival: Deployment) -> bool:

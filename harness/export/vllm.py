@@ -89,4 +89,5 @@ def _schedule_notes(cell: Deployment) -> Iterator[str]:
         yield f"Drafting stops above batch size {largest.facts.batch_size}, the largest planned."
     if cell.drafter.path:
         yield "At length 0 vLLM still runs the drafter once a step, so that is slower than plain decoding."
+    yield "With ranges, vLLM may fall back to piecewise CUDA graphs, which are slower. Check its log."
     yield "With --data-parallel-size above 1, vLLM ignores the ranges and always drafts the greatest length."

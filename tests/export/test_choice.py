@@ -149,6 +149,34 @@ def test_a_plan_becomes_one_drafter_with_a_length_for_each_range(run, export):
     assert len(export("sglang")[0]) == 2
 
 
+def test_a_prediction_does_not_stand_in_for_a_lead_within_noise(run, export):
+    run.prompts = 24
+    run.chain("eagle3", 1.1, 2, noise=0.6)
+    run.plan(("ours", 1, 2, 2, 1.4, "eagle3"), ("another", 1, 3, 3, 1.3, None))
+    [words], comments = export("vllm")
+    assert speculation(words) is None and "eagle3 (1.10x) is ahead, but not clearly" in comments
+
+
+def test_the_chosen_drafter_drafts_wherever_it_clearly_pays(run, export):
+    """EAGLE-3 has the greater product by a lead within noise, and does not pay at batch size 4."""
+    run.prompts = 24
+    run.chain("eagle3-b1", 2.3, 4, noise=0.9).chain("ngram-b1", 2, 2)
+    run.chain("eagle3-b4", 0.8, 2, batch_size=4).chain("ngram-b4", 1.1, 1, batch_size=4)
+    run.plan(
+        *[("ours", 1, 4, 4, 2.3, "eagle3-b1"), ("another", 1, 2, 2, 2, "ngram-b1")],
+        *[("ours", 4, 2, 2, 0.8, "eagle3-b4"), ("another", 4, 1, 1, 1.1, "ngram-b4")],
+    )
+    [words], _ = export("vllm")
+    assert speculation(words) == ("ngram", 2) and ranges(words) == [[1, 1, 2], [2, 4, 1], [5, 5, 0]]
+
+
+def test_one_drafters_noise_does_not_hide_anothers_clear_gain(run, export):
+    run.prompts = 24
+    run.chain("eagle3", 1.1, 2, noise=0.6).chain("ngram", 1.06, 1)
+    run.plan(("ours", 1, 2, 2, 1.1, "eagle3"), ("another", 1, 1, 1, 1, "ngram"), ("ours", 4, 1, 1, 0.8, None))
+    assert ranges(export("vllm")[0][0]) == [[1, 1, 1], [2, 4, 0]]
+
+
 def test_drafting_stops_beyond_the_largest_planned_batch(run, export):
     run.chain("ngram", 2, 3, batch_size=4)
     run.plan(("another", 4, 3, 3, 2, "ngram"), ("another", 16, 3, 3, 1.5, None), batch_size=4)
