@@ -173,7 +173,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _check_nesting(content: Any) -> None:
-    level = [[content]]
+    level: list[Any] = [[content]]
     for _ in range(MAX_NESTING + 1):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [each for items in inner for each in items if isinstance(each, dict | list)]

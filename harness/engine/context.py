@@ -19,7 +19,8 @@ WINDOWS = ("sliding_window", "attention_chunk_size", "keep_window_size", "index_
 
 def declared_limit(config: Any) -> int:
     """The positions of a transformers config, with those that its RoPE scaling adds."""
-    limit = stated = next(filter(None, (getattr(config, key, None) for key in POSITIONS)), UNLIMITED)
+    given = (getattr(config, key, None) or 0 for key in POSITIONS)
+    limit = stated = next((length for length in given if length > 0), UNLIMITED)  # -1 also says "no limit"
     ropes = _ropes(config)
     for rope in ropes:
         kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings") or stated

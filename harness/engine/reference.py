@@ -99,7 +99,7 @@ class Blueprint:
         index = parts.index(child)
         return _Columns(layers[f"{parent}.{joined}"], slice(edges[index], edges[index + 1]))
 
-    def _copy(self, layer: nn.Module | None, name: str, configs: dict[int, Any]) -> nn.Module | None:
+    def _copy(self, layer: nn.Module | None, name: str, configs: dict[int, Any]) -> Any:
         if layer is None or isinstance(layer, nn.Linear):
             return layer
         shell = copy.copy(layer)
