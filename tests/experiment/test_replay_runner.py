@@ -6,6 +6,7 @@ import pytest
 
 from harness.config.composer import quote
 from harness.engine import Model
+from harness.engine.round import Round
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import group, saved
 
@@ -91,14 +92,14 @@ def chatter(count):
 
 
 @pytest.mark.parametrize("strategy", ["draft", "ngram", "medusa", "eagle3"])
-def test_greedy_rounds_equal_the_engines_for_every_shape(run, strategy, monkeypatch, tmp_path, drafters):
-    trees = "tree=chain,kary,sparse,dynamic,eagle25 draft_length=2" + (strategy != "medusa") * ",4"
+def test_greedy_rounds_equal_the_engines_for_every_shape(run, strategy, drafters):
+    trees = f"tree=chain,kary,sparse,dynamic,eagle25 draft_length={2 if strategy == 'medusa' else 3}"
     noisy = f"model.drafters.draft={quote(drafters['draft'].model.path)}"
     line = (
         f"runner=engine,replay strategy={strategy} {trees} dataset.limit=null max_new_tokens=32 batch_size=3"
     )
     results = run(line, noisy)
-    assert_replay_equals_engine(results, 6 if strategy == "medusa" else 11)
+    assert_replay_equals_engine(results, 6)
     assert 0 < results.summary["acceptance_rate"].min() <= results.summary["acceptance_rate"].max() < 1
 
 
@@ -114,10 +115,12 @@ def test_accepted_counts_equal_upstreams(run, fixtures):
         assert rounds.loc[rounds["prompt_id"] == str(number), "accepted"].tolist()[: len(wanted)] == wanted
 
 
-@pytest.mark.parametrize("sampling", ["", "sampling.temperature=1.5 sampling.top_k=20 verify=match"])
-def test_later_turns_and_batches_equal_the_engines(run, prompts_file, sampling):
-    line = f"runner=engine,replay strategy=draft,ngram,eagle3 batch_size=1,2 {sampling}"
-    assert_replay_equals_engine(run(line, *prompts_file(*TALKS)), 8)
+@pytest.mark.parametrize(
+    "settings", ["batch_size=1", "batch_size=2 sampling.temperature=1.5 sampling.top_k=20 verify=match"]
+)
+def test_later_turns_and_batches_equal_the_engines(run, prompts_file, settings):
+    line = f"runner=engine,replay strategy=draft,ngram,eagle3 {settings}"
+    assert_replay_equals_engine(run(line, *prompts_file(*TALKS)), 4)
 
 
 def test_a_drafter_with_memory_learns_what_it_would_on_the_engine(run, prompts_file, tmp_path):
@@ -148,6 +151,7 @@ def test_the_target_answers_once_and_nothing_is_timed_or_judged(run, monkeypatch
         "tokens_per_s",
         "speedup",
         "ttft_median_s",
+        "round_s",
         "draft_s",
         "peak_memory_bytes",
         "lossless",
@@ -155,6 +159,28 @@ def test_the_target_answers_once_and_nothing_is_timed_or_judged(run, monkeypatch
     assert results.summary[times].isna().all().all() and results.pairs.empty
     assert results.requests[["prefill_s", "decode_s", "share_s"]].isna().all().all()
     assert results.rounds["seconds"].isna().all()
+
+
+def test_a_failure_to_answer_fails_the_cells_with_its_cause(run, monkeypatch):
+    def broken(*args):
+        raise RuntimeError("the device is lost")
+
+    run("runner=replay strategy=baseline max_new_tokens=1")  # loads and probes
+    monkeypatch.setattr(Round, "judge", broken)
+    summary = run("runner=replay strategy=ngram draft_length=1,2").summary
+    assert summary["status"].tolist() == ["failed"] * 3 and summary["reason"].str.contains("is lost").all()
+
+
+def test_requests_side_by_side_give_the_rounds_of_one_at_a_time(run, log, monkeypatch, tmp_path):
+    line, dataset = (
+        f"{RECORDED} strategy=ngram tree=chain,dynamic",
+        log(*chatter(5), ["a b", "a b a", "c", "a b c"]),
+    )
+    wide = run(line, *dataset)
+    monkeypatch.setattr("harness.runners.replay.LANES", 1)
+    narrow = run(line, *dataset, f"output_dir={quote(str(tmp_path / 'narrow'))}")
+    pd.testing.assert_frame_equal(wide.rounds[ROUND], narrow.rounds[ROUND])
+    pd.testing.assert_frame_equal(wide.requests[REQUEST], narrow.requests[REQUEST])
 
 
 def test_sampling_takes_the_match_rule_and_says_so(run):

@@ -6,6 +6,7 @@ from itertools import dropwhile
 
 from harness.engine import Completion, Engine, Request
 from harness.experiment.loader import Parts
+from harness.experiment.memory import fits
 
 
 class TargetAnswers:
@@ -13,7 +14,7 @@ class TargetAnswers:
 
     def __init__(self, parts: Parts) -> None:
         self._target, self._prompts, self._sampling = parts.target.model, parts.prompts, parts.sampling
-        self._batch_size = parts.job.cell.batch_size
+        self._cell = parts.job.cell
         self._answers: dict[tuple[str, int], list[int]] = {}
         self._sequels: dict[tuple[str, int, int], list[int]] = {}
         self._due: set[str] = set()  # the conversations that `_coming` has yet to finish
@@ -22,10 +23,11 @@ class TargetAnswers:
     def answer(self, request: Request) -> list[int]:
         key = request.prompt_id, request.turn
         if key not in self._answers and request.prompt_id not in self._due:
-            self._coming = self._decode_from(request.prompt_id)
-        while key not in self._answers:
-            done = next(self._coming)
+            self._decode_from(request.prompt_id)
+        due, self._due = self._due, set()  # If decoding raises, the next cell to ask starts it again.
+        while key not in self._answers and (done := next(self._coming, None)):
             self._answers.setdefault((done.request.prompt_id, done.request.turn), done.output_ids)
+        self._due = due
         if not self._due:
             self._coming = iter(())  # which frees the engine's cache
         return self._answers[key]
@@ -41,17 +43,24 @@ class TargetAnswers:
             self._sequels[key] = done.output_ids
         return self._sequels.get(key, [])
 
-    def _decode_from(self, first: str) -> Iterator[Completion]:
+    def _decode_from(self, first: str) -> None:
         prompts, next_turn = self._prompts, self._prompts.follow_up()
         ids = list(dropwhile(first.__ne__, prompts.conversations))
-        self._due = due = set(ids)
+        due = set(ids)
 
         def follow_up(completion: Completion) -> Request | None:
             if (request := next_turn(completion)) is None:
                 due.remove(completion.request.prompt_id)
             return request
 
+        slots, length = self._cell.batch_size, prompts.max_length
+        if not fits(self._target.cache_bytes(slots, length), self._target.device):
+            raise MemoryError
         engine = Engine(
-            self._target, sampling=self._sampling, batch_size=self._batch_size, max_length=prompts.max_length
+            self._target,
+            sampling=self._sampling,
+            batch_size=slots,
+            max_length=length,
+            graphs=self._cell.cuda_graphs,
         )
-        return engine.generate(map(prompts.request, ids), follow_up)
+        self._due, self._coming = due, engine.generate(map(prompts.request, ids), follow_up)
