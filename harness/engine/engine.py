@@ -45,7 +45,7 @@ class Engine:
     rounds of a full batch: they capture no smaller one. A capture that runs out of memory raises.
     """
 
-    round_class = Round
+    round_class: type[Round] = Round
 
     def __init__(
         self,

@@ -23,6 +23,16 @@ def release_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextmanager
+def sparing_what_exists() -> Iterator[None]:
+    """Every cell collects garbage, which takes a good part of a second if it walks all that was imported."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def available(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]

@@ -34,9 +34,10 @@ def run_sweep(composer: Composer, sweep: Sweep) -> Results:
         return _publish(console, sweep)
     from harness.experiment.jobs import make_jobs
     from harness.experiment.loader import Loader
+    from harness.experiment.memory import sparing_what_exists
 
     jobs = make_jobs(sweep, inputs)
-    with folder.claim(sweep.output_dir):
+    with folder.claim(sweep.output_dir), sparing_what_exists():
         results = run_jobs(console, composer, sweep, jobs, Loader())
         folder.mark_finished(sweep.output_dir, asked)
         return results

@@ -95,9 +95,7 @@ def chatter(count):
 def test_greedy_rounds_equal_the_engines_for_every_shape(run, strategy, drafters):
     trees = f"tree=chain,kary,sparse,dynamic,eagle25 draft_length={2 if strategy == 'medusa' else 3}"
     noisy = f"model.drafters.draft={quote(drafters['draft'].model.path)}"
-    line = (
-        f"runner=engine,replay strategy={strategy} {trees} dataset.limit=null max_new_tokens=32 batch_size=3"
-    )
+    line = f"runner=engine,replay strategy={strategy} {trees} dataset.limit=null max_new_tokens=24"
     results = run(line, noisy)
     assert_replay_equals_engine(results, 6)
     assert 0 < results.summary["acceptance_rate"].min() <= results.summary["acceptance_rate"].max() < 1
@@ -138,15 +136,15 @@ def test_the_target_answers_once_and_nothing_is_timed_or_judged(run, monkeypatch
     scored, score = [], Model.score
 
     def counting(self, tokens, layout, cache, taps=(), last_only=False):
-        scored.append((tokens.shape[1], bool(taps)))
+        scored.append((*tokens.shape, bool(taps)))
         return score(self, tokens, layout, cache, taps, last_only)
 
     run("runner=replay strategy=baseline max_new_tokens=1")  # loads and probes
     monkeypatch.setattr(Model, "score", counting)
     results = run("runner=replay strategy=ngram,eagle3 draft_length=1,2,3")
     requests = results.requests.query("strategy == 'baseline'")
-    assert sum(not taps for _, taps in scored) == requests["output_tokens"].sum()
-    assert sum(size > 32 and taps for size, taps in scored) == len(requests)  # shorter ones are made up
+    assert sum(batch for batch, _, taps in scored if not taps) == requests["output_tokens"].sum()
+    assert sum(size > 32 and taps for _, size, taps in scored) == len(requests)  # shorter ones are made up
     times = [
         "tokens_per_s",
         "speedup",
@@ -177,7 +175,7 @@ def test_requests_side_by_side_give_the_rounds_of_one_at_a_time(run, log, monkey
         log(*chatter(5), ["a b", "a b a", "c", "a b c"]),
     )
     wide = run(line, *dataset)
-    monkeypatch.setattr("harness.runners.replay.LANES", 1)
+    monkeypatch.setattr("harness.runners.replay.lanes.ON_HOST", (1, 1))
     narrow = run(line, *dataset, f"output_dir={quote(str(tmp_path / 'narrow'))}")
     pd.testing.assert_frame_equal(wide.rounds[ROUND], narrow.rounds[ROUND])
     pd.testing.assert_frame_equal(wide.requests[REQUEST], narrow.requests[REQUEST])

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any, Literal
 
 from harness.config import Cell
@@ -19,11 +18,10 @@ from harness.runners import StepResult
 from harness.runners.engine import EngineRunner
 from harness.runners.replay.answers import TargetAnswers
 from harness.runners.replay.engine import Answered, ReplayEngine
+from harness.runners.replay.lanes import count_lanes
 from harness.runners.replay.target import SharedTarget, WeightlessTarget
 
 KEEP_TOKENS = 250_000
-LANES = 64  # requests side by side, which spreads the cost of a round's tensor operations
-LANE_TOKENS = 2**17  # of all their prompts, which bounds the drafter's memory
 
 RECORDED = (
     "Measured on recorded answers: acceptance is against the dataset's text, which this target may not have "
@@ -102,42 +100,32 @@ class ReplayRunner(EngineRunner):
             most = request.max_new_tokens
             if len(answer) > most and (note := _cut(self.parts.job.cell)) not in self._caveats:
                 self._caveats.append(note)
-            return Answered(
-                **vars(request) | {"max_new_tokens": min(len(answer), most)}, answer=answer[:most]
-            )
+            cut = replace(request, max_new_tokens=min(len(answer), most))
+            return Answered(**vars(cut), answer=answer[:most])
         answer = self._answers.answer(request)
         if self.remembers:
             answer = answer + self._answers.sequel(request, self.engine.shape.depth + 1)
         return Answered(**vars(request), answer=answer)
 
     def _engine(self, drafter: Drafter | None, slots: int, length: int, **options: Any) -> Engine:
-        parts = self.parts
         return ReplayEngine(
-            parts.target,
-            drafter,
-            parts.job.shape,
-            parts.sampling,
-            "match",
-            slots,
-            length,
-            states=parts.target.states,
+            self.parts.target, drafter, self.parts.job.shape, self.parts.sampling, slots, length
         )
 
     def _warm_engine(self, drafter: Drafter | None, profile: bool = False) -> Engine:
         """Nothing is timed, so nothing is warmed up."""
-        cell, shape, prompts = self.parts.job.cell, self.parts.job.shape, self.parts.prompts
+        parts, cell, shape = self.parts, self.parts.job.cell, self.parts.job.shape
+        if self._recorded:
+            if drafter and drafter.taps:
+                self._check_states()
+            if not parts.sampling.greedy:
+                self._caveats.append(UNSAMPLED)
+        elif shape and choose_rule(cell.verify, parts.sampling, drafter, shape) == "rejection":
+            self._caveats.append(MATCH)
         slots = cell.batch_size
-        if not self._recorded:
-            if shape and choose_rule(cell.verify, self.parts.sampling, drafter, shape) == "rejection":
-                self._caveats.append(MATCH)
-        elif drafter and drafter.taps:
-            self._check_states()
-        elif slots == 1 and drafter and not (self.remembers or drafter.capturable):
-            # It has no device memory for each slot, and no request's rounds depend on another's.
-            slots = max(1, min(LANES, int(LANE_TOKENS / fmean(prompts.lengths.values()))))
-        if self._recorded and not self.parts.sampling.greedy:
-            self._caveats.append(UNSAMPLED)
-        return self._engine(drafter, slots, prompts.max_length)
+        if drafter and not self.remembers:
+            slots = count_lanes(parts, on_device=drafter.capturable or drafter.samples or bool(drafter.taps))
+        return self._engine(drafter, slots, parts.prompts.max_length)
 
     def _check_states(self) -> None:
         """The prompts were chosen by the config's context limit, and ours for this model may be lower."""

@@ -7,6 +7,7 @@ from itertools import dropwhile
 from harness.engine import Completion, Engine, Request
 from harness.experiment.loader import Parts
 from harness.experiment.memory import fits
+from harness.runners.replay.lanes import count_lanes
 
 
 class TargetAnswers:
@@ -14,7 +15,7 @@ class TargetAnswers:
 
     def __init__(self, parts: Parts) -> None:
         self._target, self._prompts, self._sampling = parts.target.model, parts.prompts, parts.sampling
-        self._cell = parts.job.cell
+        self._slots, self._graphs = count_lanes(parts, on_device=True), parts.job.cell.cuda_graphs
         self._answers: dict[tuple[str, int], list[int]] = {}
         self._sequels: dict[tuple[str, int, int], list[int]] = {}
         self._due: set[str] = set()  # the conversations that `_coming` has yet to finish
@@ -25,8 +26,8 @@ class TargetAnswers:
         if key not in self._answers and request.prompt_id not in self._due:
             self._decode_from(request.prompt_id)
         due, self._due = self._due, set()  # If decoding raises, the next cell to ask starts it again.
-        while key not in self._answers and (done := next(self._coming, None)):
-            self._answers.setdefault((done.request.prompt_id, done.request.turn), done.output_ids)
+        while key not in self._answers and next(self._coming, None):
+            pass
         self._due = due
         if not self._due:
             self._coming = iter(())  # which frees the engine's cache
@@ -49,11 +50,13 @@ class TargetAnswers:
         due = set(ids)
 
         def follow_up(completion: Completion) -> Request | None:
+            id_, turn = completion.request.prompt_id, completion.request.turn
+            self._answers.setdefault((id_, turn), completion.output_ids)
             if (request := next_turn(completion)) is None:
-                due.remove(completion.request.prompt_id)
+                due.remove(id_)
             return request
 
-        slots, length = self._cell.batch_size, prompts.max_length
+        slots, length = self._slots, prompts.max_length
         if not fits(self._target.cache_bytes(slots, length), self._target.device):
             raise MemoryError
         engine = Engine(
@@ -61,6 +64,6 @@ class TargetAnswers:
             sampling=self._sampling,
             batch_size=slots,
             max_length=length,
-            graphs=self._cell.cuda_graphs,
+            graphs=self._graphs,
         )
         self._due, self._coming = due, engine.generate(map(prompts.request, ids), follow_up)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engine import Completion, Draft, Engine, Request, RoundRecord
+from harness.engine import Completion, Draft, Drafter, Engine, Request, RoundRecord, Sampling, Shape
 from harness.engine.cache import KVCache
 from harness.engine.round import Round, Ruling
 from harness.engine.transcript import commit_prompt
@@ -57,9 +57,20 @@ class ReplayEngine(Engine):
     round_class = ReplayRound
     round: ReplayRound
 
-    def __init__(self, target: Any, *args: Any, states: States) -> None:
-        super().__init__(target, *args, graphs=False, shared=KVCache({}, 0, 0, target.dtype, target.device))
-        self._states = states
+    def __init__(
+        self,
+        target: Any,
+        drafter: Drafter | None,
+        shape: Shape | None,
+        sampling: Sampling,
+        slots: int,
+        length: int,
+    ) -> None:
+        no_cache = KVCache({}, 0, 0, target.dtype, target.device)
+        super().__init__(
+            target, drafter, shape, sampling, "match", slots, length, graphs=False, shared=no_cache
+        )
+        self._states: States = target.states
         self._is_plain = not self.shape.nodes and self.batch_size == 1  # Its rounds are known beforehand.
 
     def prefill(self, slot: int, request: Request, start: int) -> Sequence[int]:
