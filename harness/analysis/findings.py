@@ -102,7 +102,8 @@ def notes(results: Frames) -> list[str]:
     )
     recorded = [f"{note} ({_names(group, cells)})" for note, group in noted.groupby("note", sort=False)]
     # A later group of cells, or a resumed sweep, times the baseline anew.
-    ratio = cells["baseline_tokens_per_s"] / cells["baseline"].map(cells.set_index("cell")["tokens_per_s"])
+    own_row = cells.set_index("cell")["tokens_per_s"].reindex(cells["baseline"]).to_numpy(float)
+    ratio = cells["baseline_tokens_per_s"] / own_row
     if len(rows := cells[(ratio - 1).abs() > 1e-9]):
         recorded.append(f"Speed-up is over a baseline timed alongside, not its row ({_names(rows, cells)}).")
     return [*_grouped(cells, "skipped", "Skipped"), *recorded]

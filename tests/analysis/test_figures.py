@@ -11,12 +11,12 @@ from harness.errors import UserError
 from tests.analysis import synthetic
 from tests.formats import FORMATS
 
-PLAN_PLOTS = ["frontier", "break_even"]
+PLAN_PLOTS = ["frontier", "break_even", "throughput"]
 
 
 @pytest.mark.parametrize("name", plots.__all__)
 def test_every_plot_draws_on_the_axes_that_it_is_given(small, name):
-    results = load(FORMATS / "1/planned") if name in PLAN_PLOTS else small
+    results = load(FORMATS / "2/planned") if name in PLAN_PLOTS else small
     ax = Figure().subplots()
     assert getattr(plots, name)(results, ax) is ax
     assert ax.has_data()
@@ -56,7 +56,7 @@ def test_no_text_overlaps_or_is_cut_off(small, tmp_path, size):
     results = small if size == 3 else load(synthetic.large_sweep(tmp_path, prompts=2, categories=categories))
     with matplotlib.style.context(["default", figures.STYLE]):
         drawn = dict(figures.draw(results))
-        assert len(drawn) == {3: 8, 60: 10}[size]
+        assert len(drawn) == {3: 8, 60: 11}[size]
         for name, figure in drawn.items():
             figure.draw_without_rendering()
             boxes = [(text, text.get_window_extent()) for ax in figure.axes for text in visible_texts(ax)]
