@@ -112,9 +112,20 @@ def load_advice(plan: Plan) -> list[str]:
         lines = [f"{_pays(paying)}. Plan larger ones to see where it stops."]
     if len(unclear := paying[paying["measured"] & ~(paying[f"{SPEEDUP}_low"] > 1)]):
         lines.append(f"Its lead may be noise at batch size {_listed(unclear['batch_size'])}.")
+    setup = ["drafter", "depth", "nodes"]
+    if (paying[paying["batch_size"] == plan.stored.batch_size][setup] != plan.best[setup]).any(axis=None):
+        lines.append(
+            "This table goes by all the prompts, and so differs from best_tree.json, which goes by the "
+            "predicted decoding of half of them."
+        )
     if plan.stored.own_costs:
         return [*lines, "These figures come from your costs, so they leave out prefill."]
     rows = plan.throughput
+    losers = rows[
+        rows["measured"] & (rows["drafter"] != PLAIN) & ~rows["batch_size"].isin(paying["batch_size"])
+    ]
+    if len(close := losers["batch_size"][~(losers[f"{SPEEDUP}_high"] < 1)].unique()):
+        lines.append(f"Plain decoding's lead may be noise at batch size {_listed(close)}.")
     unrun = sorted(set(paying["drafter"]) - set(rows["drafter"][rows["measured"]]))
     lines += [f"{name} never ran, so its own prefill is not counted." for name in unrun]
     return [*lines, "These figures include prefill."]

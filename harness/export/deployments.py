@@ -73,6 +73,11 @@ class Deployment:
     def is_plain(self) -> bool:
         return self.strategy == "baseline"
 
+    @property
+    def is_capped(self) -> bool:
+        """Whether concurrent requests are held to the batch size, which is to keep a speed-up."""
+        return self.timed and not (self.is_plain or self.schedule)
+
     def option(self, key: str, default: Any = None) -> Any:
         return self.facts.options.get(key, default)
 

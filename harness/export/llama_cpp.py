@@ -22,7 +22,7 @@ class LlamaCpp(Server):
         launch, outtype = Launch([["llama-server"]]), OUTTYPES.get(cell.dtype, "auto")
         folder, file = _convert(launch, cell.target, _stem(cell.target), outtype)
         launch.add("--model", file)
-        if not cell.is_plain or cell.facts.batch_size > 1:  # Plain decoding needs slots, but no cap.
+        if cell.is_capped or cell.facts.batch_size > 1:  # Plain decoding needs slots, but no cap.
             launch.add("--parallel", cell.facts.batch_size)
         if cell.is_plain:
             return launch

@@ -16,7 +16,7 @@ EAGLE3_OVERRIDES = ("taps", "rope_theta", "norm_output")
 def script(server: Server, setups: Sequence[Deployment]) -> str:
     header = (
         f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups are those "
-        f"of specsweep's engine, unless a runner is named, and {server.name}'s will differ."
+        f"of specsweep's engine, unless a runner or your costs are named, and {server.name}'s will differ."
     )
     if len(setups) > 1:
         header += f" There is one command for each of {len(setups)} settings: start the one that you need."
@@ -28,6 +28,11 @@ def _block(server: Server, setup: Deployment) -> str:
     choices = [note for each in setup.schedule for note in (*_headline(each), *each.notes)]
     if not choices:
         choices = [*[f"[{setup.setting}]"] * bool(setup.setting), *_headline(setup)]
+    if setup.is_capped:
+        choices.append(
+            f"Concurrent requests are capped at {setup.facts.batch_size}, since a speed-up holds only near "
+            "its batch size. For other loads, see python -m harness.plan."
+        )
     notes = [*choices, *setup.notes, *launch.notes, *_left_behind(setup)]
     lines = [_paragraph(note) for note in notes]
     if launch.preparation:

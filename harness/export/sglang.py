@@ -28,7 +28,8 @@ class SGLang(Server):
         launch.add_loading(cell)
         if cell.is_plain:
             return launch
-        launch.add("--max-running-requests", cell.facts.batch_size)
+        if cell.is_capped:
+            launch.add("--max-running-requests", cell.facts.batch_size)
         launch.add("--speculative-algorithm", self.methods[cell.strategy])
         if cell.strategy == "ngram":
             launch.add("--speculative-ngram-max-bfs-breadth", tree.width)

@@ -52,7 +52,7 @@ class VLLM(Server):
         if cell.schedule:
             config["num_speculative_tokens_per_batch_size"] = _ranges(cell.schedule)
             launch.notes += _schedule_notes(cell)
-        else:
+        if cell.is_capped:
             launch.add("--max-num-seqs", cell.facts.batch_size)
         if cell.strategy == "ngram":
             config["prompt_lookup_min"] = cell.option("min_match", 1)

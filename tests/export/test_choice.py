@@ -7,6 +7,8 @@ import pytest
 
 from tests.analysis import synthetic
 
+CAPS = {"--max-num-seqs", "--max-running-requests", "--parallel"}
+
 
 def speculation(words):
     if "--speculative-config" not in words:
@@ -109,7 +111,9 @@ def test_without_an_interval_a_lead_must_pass_five_percent(run, export, speedup,
 def test_plain_decoding_is_not_capped_at_one_request(run, export, server):
     run.chain("ngram", 0.5, 2)
     [words], _ = export(server)
-    assert not {"--max-num-seqs", "--max-running-requests", "--parallel"} & set(words)
+    assert not CAPS & set(words)
+    [words], comments = export(server, "--cell", "ngram")
+    assert CAPS & set(words) and "capped at 1" in comments
 
 
 @pytest.mark.parametrize(
@@ -232,3 +236,6 @@ def test_a_run_without_times_has_no_best_cell_but_one_may_be_named(run, export, 
     assert "No cell of this run has been timed" in refusal("vllm")
     [words], comments = export("vllm", "--cell", "ngram")
     assert speculation(words) == ("ngram", 4) and "speed-up is unknown" in comments
+    for server in ("vllm", "sglang", "llama.cpp"):
+        [words], comments = export(server, "--cell", "ngram")
+        assert not CAPS & set(words) and "capped" not in comments

@@ -48,6 +48,21 @@ def test_figures_worked_by_hand(run):
     assert list(lines["plain decoding"].get_ydata()) == pytest.approx([1, 5 / 3, 1])
 
 
+@pytest.mark.parametrize("noise", [0, 0.6])
+def test_a_loss_within_noise_is_called_so(run, noise):
+    run.prompts = 24
+    plan, _ = best(run.chain("eagle3", 0.95, 3, noise=noise).plan(("ours", 1, 3, 3, 2, "eagle3")))
+    doubt = "Plain decoding's lead may be noise at batch size 1."
+    assert (doubt in plan_text.load_advice(plan)) == bool(noise)
+
+
+@pytest.mark.parametrize("runner_up", [1.1, 1.5])
+def test_the_table_says_where_it_differs_from_the_best_tree(run, runner_up):
+    run.chain("eagle3", 1.2, 3).chain("ngram", runner_up, 2)
+    plan, _ = best(run.plan(("ours", 1, 3, 3, 2, "eagle3"), ("another", 1, 2, 2, 1.9, "ngram")))
+    assert ("differs from best_tree.json" in " ".join(plan_text.load_advice(plan))) == (runner_up > 1.2)
+
+
 def test_an_untested_runner_up_does_not_overtake_the_measured_favourite(run):
     run.chain("eagle3", 1.2, 3).plan(("ours", 1, 3, 3, 2, "eagle3"), ("another", 1, 2, 2, 1.9, None))
     assert best(run)[1][1].cell == "eagle3"
