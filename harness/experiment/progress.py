@@ -78,7 +78,7 @@ class Progress:
     def timing(self, cells: int) -> Report:
         """For a group of `cells`."""
         if cells:
-            self.doing(f"Timing {cells} cells in turn" if cells > 1 else "Timing it")
+            self.doing(f"Measuring {cells} cells in turn" if cells > 1 else "Measuring it")
         return lambda share: self._report((self._stored + share * cells) / self._cells)
 
     def stored(self, facts: CellFacts) -> None:

@@ -64,7 +64,7 @@ class Worker:
                 break
             try:
                 for each in [job] if job.obstacle else new:
-                    progress.doing(f"Loading and warming up {each.name}")
+                    progress.doing(f"Preparing {each.name}")
                     group.add(each)
                 cells.append(job)
             except Exception as error:
