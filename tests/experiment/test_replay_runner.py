@@ -248,6 +248,19 @@ def test_missing_and_long_answers_are_named(run, log):
     assert "recorded answer: 2, the first in conversation c0" in notes and "cut at max_new_tokens=64" in notes
 
 
+def test_a_cut_at_the_requests_own_limit_offers_no_false_remedy(run, tmp_path):
+    request = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4}
+    response = {"choices": [{"message": {"role": "assistant", "content": "b" * 9}}]}
+    (tmp_path / "log.jsonl").write_text(json.dumps({"request": request, "response": response}))
+    results = run(f"{RECORDED} strategy=ngram", f"dataset.path={quote(str(tmp_path / 'log.jsonl'))}")
+    notes = results.summary["notes"].iloc[-1]
+    assert (
+        set(results.requests["output_tokens"]) == {4}
+        and "own token limit" in notes
+        and "Raise it" not in notes
+    )
+
+
 def test_a_log_without_answers_names_the_remedy(run, log):
     with pytest.raises(UserError, match=r"no recorded answers\. Use runner\.answers=target"):
         run(f"{RECORDED} strategy=ngram draft_length=1,2", *log(["a"], ["b"]))

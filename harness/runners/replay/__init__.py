@@ -98,7 +98,7 @@ class ReplayRunner(EngineRunner):
         if self._recorded:
             answer = self.parts.prompts.answer(request) or sorted(self.parts.target.eos_ids)[:1]
             most = request.max_new_tokens
-            if len(answer) > most and (note := _cut(self.parts.job.cell)) not in self._caveats:
+            if len(answer) > most and (note := _cut(most, self.parts.job.cell)) not in self._caveats:
                 self._caveats.append(note)
             cut = replace(request, max_new_tokens=min(len(answer), most))
             return Answered(**vars(cut), answer=answer[:most])
@@ -144,8 +144,7 @@ class ReplayRunner(EngineRunner):
         return Answered(**vars(request), answer=[*request.prompt_ids[:2], *novel])
 
 
-def _cut(cell: Cell) -> str:
-    return (
-        f"Some recorded answers were cut at max_new_tokens={cell.max_new_tokens}, or at their request's own "
-        "limit. Raise max_new_tokens to replay more of them."
-    )
+def _cut(limit: int, cell: Cell) -> str:
+    if limit < cell.max_new_tokens:
+        return "Some recorded answers were cut at their request's own token limit."
+    return f"Some recorded answers were cut at max_new_tokens={limit}. Raise it to replay more of them."
