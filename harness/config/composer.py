@@ -6,6 +6,7 @@ runs, and an exception in a notebook.
 
 import copy
 import math
+import pkgutil
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from harness.errors import UserError
 
 MAX_COMBINATIONS = 2000
 TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_CONFIG_DIRS: set[Path] = set()  # that this process has put on its path
 
 
 class Composer:
@@ -174,9 +176,17 @@ def _check_size(combinations: float, axes: Sequence[str]) -> None:
 
 
 def import_from(folder: Path) -> None:
-    """Let a `_target_` name a module that lies beside the user's configs."""
+    """Let a `_target_` name a module beside the user's configs, and not an earlier run's namesake."""
+    own = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    for earlier in _CONFIG_DIRS - {folder}:
+        if shared := own & {module.name for module in pkgutil.iter_modules([str(earlier)])}:
+            sys.path[:] = [entry for entry in sys.path if entry != str(earlier)]
+            for name in [name for name in sys.modules if name.partition(".")[0] in shared]:
+                if Path(getattr(sys.modules[name], "__file__", None) or "").is_relative_to(earlier):
+                    del sys.modules[name]
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+        _CONFIG_DIRS.add(folder)
 
 
 def quote(text: str) -> str:

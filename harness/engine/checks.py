@@ -2,9 +2,11 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from harness.engine.drafter import Commit, Drafter
+from harness.engine.round import check_draft
 from harness.engine.tree import ABSENT, Draft, Frontier, Rank, Ranking, Tree
 from harness.errors import UserError
 
@@ -29,14 +31,20 @@ class CheckedDrafter(Drafter):
         draft = self._drafter.propose(CheckedTree(**vars(tree)))
         if (
             not isinstance(draft, Draft)
+            or not (isinstance(draft.tokens, Tensor) and isinstance(draft.parents, Tensor))
             or draft.tokens.shape[:-1] != tree.roots.shape
             or draft.parents.shape != draft.tokens.shape
         ):
             raise UserError(
-                f"{name} must return a Draft whose tokens and parents are both [requests, nodes + 1]."
+                f"{name} must return a Draft whose tokens and parents are tensors [requests, nodes + 1]."
             )
         _check_ids(name, draft.tokens, tree.vocab_size)
-        return draft
+        if (draft.parents >= torch.arange(draft.parents.shape[1], device=tree.roots.device))[:, 1:].any():
+            raise UserError(
+                f"{name} returned a malformed tree, with parents {draft.parents.tolist()}. "
+                "Each parent must precede its children."
+            )
+        return check_draft(self._drafter, tree, draft)
 
     def _checked(self, frontier: Frontier, ranking: Ranking) -> Ranking:
         target, name = self._drafter.target, f"{type(self._drafter).__name__}.rank"
@@ -47,10 +55,16 @@ class CheckedDrafter(Drafter):
             most = target.vocab_size
             counts = range(min(len(target.tokenizer or ()) or most, most), most + 1)
             wanted, fits = f"{target.vocab_size}], the target's vocabulary", scores.shape[-1] in counts
+        elif not isinstance(tokens, Tensor):
+            raise UserError(f"{name} returned its tokens as a {type(tokens).__name__}. Return a tensor.")
         else:
-            wanted = "C], with tokens of [C] or of the same shape"
+            wanted = "C > 0], with tokens of [C] or of the same shape"
             sizes = list(zip(tokens.shape[::-1], scores.shape[::-1], strict=False))
-            fits = tokens.ndim in (1, 3) and sizes[0][0] == sizes[0][1] and all(a in (1, b) for a, b in sizes)
+            fits = (
+                tokens.ndim in (1, 3)
+                and sizes[0][0] == sizes[0][1] > 0
+                and all(a in (1, b) for a, b in sizes)
+            )
         if scores.shape[:-1] not in ((size, width), (size, 1)) or not fits or not scores.is_floating_point():
             given = "" if tokens is None else f" and tokens of shape {list(tokens.shape)}"
             raise UserError(

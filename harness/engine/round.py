@@ -95,7 +95,7 @@ class Round:
             tree = Tree(
                 self.shape, slots, lengths, roots, keys, bound, target.vocab_size, draw, target.backend
             )
-            draft = _checked(self.drafter, tree, self.drafter.propose(tree))
+            draft = check_draft(self.drafter, tree, self.drafter.propose(tree))
             if full_size:
                 return draft.padded(self.shape.nodes + 1)
             return draft if self.drafter.capturable else draft.trimmed()
@@ -168,7 +168,7 @@ def drafter_capacity(shape: Shape, max_length: int) -> int:
     return max_length + shape.depth * (shape.width + 1) + 2
 
 
-def _checked(drafter: Drafter, tree: Tree, draft: Draft) -> Draft:
+def check_draft(drafter: Drafter, tree: Tree, draft: Draft) -> Draft:
     if draft.tokens.shape[1] > tree.shape.nodes + 1 or (tree.draw is not None and draft.q is None):
         raise UserError(
             f"{type(drafter).__name__}.propose must return at most tree.shape.nodes nodes under the "

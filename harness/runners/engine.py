@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from harness.config import Cell
@@ -98,26 +100,28 @@ class EngineRunner(Runner):
 
         `replayable` is believed only where its own class says so, and a second try goes as the first did.
         """
-        cell, length = self.parts.job.cell, min(WARM_UP_PROMPT, self.parts.prompts.max_length)
-        requests = [self._made_up(max(1, length // 4)) for _ in range(min(2, cell.batch_size))]
+        size = min(2, self.parts.job.cell.batch_size)
+        length = min(WARM_UP_PROMPT, self.parts.target.context_limit // 2)
+        engine = partial(self._engine, slots=size, length=length + WARM_UP_OUTPUT, graphs=False)
+        own, new = engine(drafter), self.parts.new_drafter
 
-        def tries(drafter: Drafter | None) -> Iterator[list[tuple[Any, ...]]]:
-            engine = self._engine(drafter, len(requests), length + WARM_UP_OUTPUT, graphs=False)
-            while True:
-                with engine.checking():
-                    done = list(engine.generate(requests))
-                yield [(r.drafted, r.accepted, r.rejected) for each in done for r in each.rounds]
+        def made_up() -> list[Request]:
+            return [self._made_up(length) for _ in range(size)]
 
-        own = tries(drafter)
-        first = next(own)
-        if vars(type(drafter)).get("replayable") and next(own) == first:
+        def shares_state(requests: list[Request]) -> bool:
+            """A random drafter differs each time. One that was told something stays so, or stays ahead."""
+            first = _drafts(engine(new()), requests)
+            later = (_drafts(engine(new()), requests, beside=own) for _ in range(3))
+            second = next(later)
+            return second != first and all(each == second or 2 * len(each) <= len(first) for each in later)
+
+        requests = made_up()
+        if vars(type(drafter)).get("replayable") and _drafts(own, requests) == _drafts(own, requests):
             return False
-        # A drafter that draws at random differs every time. One that has learnt the answer stays with it.
-        second = next(tries(self.parts.new_drafter()))
-        if second != first and all(second == next(tries(self.parts.new_drafter())) for _ in range(2)):
+        if shares_state(made_up()) and shares_state(made_up()):
             raise IncompatibleError(
-                f"A new {type(drafter).__name__} knows what an earlier one saw, so its acceptance would "
-                "depend on the other cells. Keep its memory on the instance, not in its class or a module."
+                f"One {type(drafter).__name__} knows what another saw, so its acceptance would depend on "
+                "the other cells. Keep its memory on the instance, not in its class or a module."
             )
         return True
 
@@ -126,3 +130,17 @@ class EngineRunner(Runner):
         phrase = random.Random().choices(range(self.parts.target.vocab_size // 2), k=length * 2 // 3 + 1)
         tokens = min(WARM_UP_OUTPUT, self.parts.job.cell.max_new_tokens)
         return Request("warm-up", (2 * phrase)[:length], tokens, ignore_eos=True)
+
+
+def _drafts(engine: Engine, requests: list[Request], beside: Engine | None = None) -> list[tuple[Any, ...]]:
+    """What each round drafted. The engine `beside` it takes turns with it, as another cell's would."""
+    # Some drafters learn from a request only when the next one takes its slot.
+    others = [replace(request, prompt_ids=request.prompt_ids[:2], max_new_tokens=1) for request in requests]
+    scheduler, done = Scheduler(engine, requests), []
+    with engine.checking():
+        while not scheduler.done:
+            done += scheduler.step()
+            if beside:
+                list(beside.generate(others))
+        list(engine.generate(others))
+    return [(r.drafted, r.accepted, r.rejected) for each in done for r in each.rounds]

@@ -27,6 +27,8 @@ SHARED = {}
 class Remembering(Drafter):
     '''Proposes what last followed the last few tokens, in any request.'''
 
+    size = 3
+
     def __init__(self, target):
         super().__init__(target)
         self.index, self.texts = self.new_index(), {}
@@ -40,14 +42,14 @@ class Remembering(Drafter):
             text = self.texts.get(slot, [])[:start] + commit.tokens[row, :count].tolist()
             text.append(int(commit.next_tokens[row, count - 1]))
             self.texts[slot] = text
-            self.index.update({tuple(text[i - 3 : i]): text[i] for i in range(3, len(text))})
+            self.index.update({tuple(text[:i][-self.size :]): text[i] for i in range(1, len(text))})
 
     def propose(self, tree):
         rows = []
         for slot in tree.slots.tolist():
             text = list(self.texts[slot])
             for _ in range(tree.depth):
-                text.append(self.index.get(tuple(text[-3:]), 0))
+                text.append(self.index.get(tuple(text[-self.size :]), 0))
             rows.append(text[-tree.depth :])
         return Draft.chain(tree.roots, torch.tensor(rows))
 
@@ -63,6 +65,42 @@ class Global(Remembering):
         return SHARED
 
 
+class Declaring(Remembering):
+    '''Copied `replayable` from the example, and matches only long runs.'''
+
+    replayable, size = True, 16
+
+
+class Late(Remembering):
+    '''Learns from a request only when the next one begins, and shares what it learns.'''
+
+    index = {}
+
+    def __init__(self, target):
+        super().__init__(target)
+        self.pending = self.index
+        del self.index
+
+    def observe(self, commit):
+        if int(commit.starts[0]) == 0:
+            self.index.update(self.pending)
+        self.index = self.pending
+        super().observe(commit)
+        del self.index
+
+
+class Slots(Drafter):
+    '''Keeps each slot's last token in its class, where cells that take turns would overwrite it.'''
+
+    last = {}
+
+    def observe(self, commit):
+        self.last.update(zip(commit.slots.tolist(), commit.last(commit.tokens).tolist()))
+
+    def propose(self, tree):
+        return Draft.chain(tree.roots, torch.tensor([self.last[slot] for slot in tree.slots.tolist()]))
+
+
 class Wrong(Drafter):
     def __init__(self, target, mistake: str):
         super().__init__(target)
@@ -75,8 +113,18 @@ class Wrong(Drafter):
             "flat": lambda: Ranking(torch.zeros(size, vocabulary)),
             "narrow": lambda: Ranking(torch.zeros(size, width, 7)),
             "beyond": lambda: Ranking(torch.zeros(size, width, 1), torch.tensor([vocabulary + 5])),
+            "list": lambda: Ranking(torch.zeros(size, width, 1), [1]),
             "bare": lambda: torch.zeros(size, width, vocabulary),
+            "empty": lambda: Ranking(torch.zeros(size, width, 0), torch.zeros(0).long()),
         }[self.mistake]()
+
+    def propose(self, tree):
+        root = int(tree.roots[0])
+        return {
+            "lists": lambda: Draft([[root]], [[-1]]),
+            "orphan": lambda: Draft(torch.tensor([[root, 1]]), torch.tensor([[-1, 77]])),
+            "long": lambda: Draft.chain(tree.roots, torch.ones(1, 9).long()),
+        }.get(self.mistake, lambda: tree.grow(self.rank))()
 """
 
 
@@ -86,7 +134,7 @@ def mine(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "my_drafters", raising=False)
     (tmp_path / "mine/strategy").mkdir(parents=True)
     (tmp_path / "mine/my_drafters.py").write_text(PLUG_INS)
-    for name in ("Remembering", "Inheriting", "Global", "Wrong"):
+    for name in ("Remembering", "Inheriting", "Declaring", "Global", "Late", "Slots", "Wrong"):
         keys = "mistake: null\n" if name == "Wrong" else ""
         (tmp_path / f"mine/strategy/{name.lower()}.yaml").write_text(f"_target_: my_drafters.{name}\n{keys}")
     return "--config-dir", str(tmp_path / "mine")
@@ -130,7 +178,7 @@ def test_the_warm_up_runs_every_cpu_kernel_so_none_compiles_on_the_clock(plan, m
     assert warmed and seen == warmed
 
 
-@pytest.mark.parametrize("strategy", ["remembering", "inheriting"])
+@pytest.mark.parametrize("strategy", ["remembering", "inheriting", "declaring"])
 def test_a_drafter_with_memory_scores_the_same_alone_as_a_later_cell_and_in_each_repeat(
     run, mine, out, strategy
 ):
@@ -146,9 +194,18 @@ def test_a_drafter_with_memory_scores_the_same_alone_as_a_later_cell_and_in_each
     assert len(alone) > 2 * 23 / 4  # A drafter that knew the answers would need fewer rounds.
 
 
-def test_a_drafter_whose_memory_outlives_it_is_refused(run, mine):
+@pytest.mark.parametrize("strategy", ["global", "late", "slots"])
+def test_a_drafter_whose_instances_share_their_state_is_refused(run, mine, strategy):
     with pytest.raises(IncompatibleError, match="Keep its memory on the instance"):
-        run("strategy=global", *mine)
+        run(f"strategy={strategy}", *mine)
+
+
+def test_a_second_config_dir_in_one_process_runs_its_own_module(run, mine, tmp_path):
+    other = shutil.copytree(tmp_path / "mine", tmp_path / "other")
+    (other / "my_drafters.py").write_text(PLUG_INS.replace("vocabulary + 5", "vocabulary + 6"))
+    for folder, token in ((mine[1], 265), (other, 266), (mine[1], 265)):
+        with pytest.raises(UserError, match=f"token id {token}"):
+            run("strategy=wrong strategy.mistake=beyond", "--config-dir", str(folder))
 
 
 def test_the_warm_up_shows_no_measured_prompt(plan, monkeypatch):
@@ -167,6 +224,11 @@ def test_the_warm_up_shows_no_measured_prompt(plan, monkeypatch):
         ("flat", r"Wrong.rank returned .* shape \[1, 260\]"),
         ("narrow", r"Wrong.rank returned .* shape \[1, 1, 7\]"),
         ("beyond", "Wrong.rank returned the token id 265"),
+        ("list", "Wrong.rank returned its tokens as a list"),
+        ("empty", r"Wrong.rank returned .* shape \[1, 1, 0\]"),
+        ("lists", "Wrong.propose must return a Draft"),
+        ("orphan", "Wrong.propose returned a malformed tree"),
+        ("long", "Wrong.propose must return at most"),
         ("bare", "Wrong.rank returned a Tensor"),
     ],
 )
