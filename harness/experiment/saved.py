@@ -6,7 +6,7 @@ A file holds the same conversations for every cell, so none is paired with a bas
 import gzip
 import time
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,7 @@ _CONTENT = TypeAdapter(Content)
 class SavedProgress:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._used: set[Path] = set()
+        self._files = {path: set(_read(path)) for path in sorted(folder.glob("[0-9]*.json.gz"))}
         self._keys: set[Key] = set()
         self._last = time.monotonic()
 
@@ -36,20 +36,18 @@ class SavedProgress:
     def is_due(self) -> bool:
         return time.monotonic() - self._last >= SAVE_EVERY_S
 
-    def companions(self, fingerprint: str) -> Collection[str]:
+    def companions(self, fingerprint: str) -> set[str]:
         """The cells that this one last ran with."""
-        return next((set(content) for _, content in self._files() if fingerprint in content), ())
+        return next((cells for cells in reversed(self._files.values()) if fingerprint in cells), set())
 
     def restore(self, prompts: Mapping[str, Prompts], cells: Mapping[str, Conversations]) -> None:
         """Add to `cells` what was saved for all of them together. Those in `prompts` get their ids back."""
         self._keys, self._last = set(), time.monotonic()
-        for path, content in self._files():
-            if cells.keys() <= content.keys():
-                self._used.add(path)
-                for name, ended in cells.items():
-                    for key, turns in content[name]:
-                        ended[key] = _with_prompts(turns, prompts[name]) if name in prompts else turns
-                        self._keys.add(key)
+        for content in (_read(path) for path, held in self._files.items() if cells and held >= set(cells)):
+            for name, ended in cells.items():
+                for key, turns in content.get(name, ()):
+                    ended[key] = _with_prompts(turns, prompts[name]) if name in prompts else turns
+                    self._keys.add(key)
 
     def save(self, cells: Mapping[str, Conversations]) -> None:
         self._last = time.monotonic()
@@ -62,18 +60,20 @@ class SavedProgress:
             with store.replacing(path) as staging:
                 staging.write_bytes(gzip.compress(_CONTENT.dump_json(content), compresslevel=1))
             self._keys |= new
-            self._used.add(path)
+            self._files[path] = set(cells)
 
-    def clear(self) -> None:
-        """Remove what this run saved or took up. The rest belongs to other commands."""
-        for path in self._used:
+    def discard(self, stored: Set[str]) -> None:
+        """Remove the files that only `stored` cells need. The rest may belong to another command."""
+        for path in [path for path, cells in self._files.items() if cells <= stored]:
             path.unlink(missing_ok=True)
+            del self._files[path]
 
-    def _files(self) -> Iterator[tuple[Path, Content]]:
-        """The newest first. The conversations of a damaged one run again."""
-        for path in sorted(self._folder.glob("[0-9]*.json.gz"), reverse=True):
-            with suppress(OSError, EOFError, ValueError, zlib.error):
-                yield path, _CONTENT.validate_json(gzip.decompress(path.read_bytes()))
+
+def _read(path: Path) -> Content:
+    """Empty for a damaged file, whose conversations run again."""
+    with suppress(OSError, EOFError, ValueError, zlib.error):
+        return _CONTENT.validate_json(gzip.decompress(path.read_bytes()))
+    return {}
 
 
 def _without_prompt(turn: Completion) -> Completion:

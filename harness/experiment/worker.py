@@ -51,7 +51,7 @@ class Worker:
                 store.write_cell(self._settings.output_dir, record)
                 del self._waiting[record.facts.cell]
                 progress.stored(record.facts)
-        self._saved.clear()
+            self._saved.discard({j.fingerprint for j in self._jobs.values() if j.name not in self._waiting})
 
     def _run_group(self, progress: Progress) -> Iterator[store.CellRecord]:
         group, candidates = Group(self._loader, self._settings.memory_share), self._candidates()
@@ -101,8 +101,8 @@ class Worker:
             return (job.cell.interleave or job.cell.is_baseline) and job.name not in self._alone
 
         others = [job for job in others if joins(first) and joins(job) and group_key(job) == group_key(first)]
-        companions = self._saved.companions(first.fingerprint)
-        return [first, *(job for job in others if not companions or job.fingerprint in companions)]
+        companions = self._saved.companions  # What a killed run saved holds only for the same company.
+        return [first, *(j for j in others if companions(j.fingerprint) == companions(first.fingerprint))]
 
     def _is_paired(self, job: Job) -> bool:
         """Without a baseline from this very process, neither its tokens nor its times can be relied on."""

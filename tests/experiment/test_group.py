@@ -96,6 +96,31 @@ def test_an_interrupted_group_goes_on_from_its_finished_conversations(
     assert set(resumed.summary["lossless"]) == {"exact"}
 
 
+@pytest.mark.parametrize(
+    ("between", "resumed", "depths"),
+    [("draft_length=2", "draft_length=2,3", [0, 3]), (None, "draft_length=1,2,3", [0, 2, 3])],
+)
+def test_saved_work_outlasts_a_narrower_or_a_wider_command(
+    run, prefills, monkeypatch, out, between, resumed, depths
+):
+    advance, ended = Engine.advance, []
+
+    def interrupted(self, *args):
+        if ended and len(prefills) == 6:  # Every cell has begun the second prompt.
+            raise KeyboardInterrupt
+        return advance(self, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(saved.SavedProgress, "restore", lambda *_: ended.append("the warm-ups"))
+        patch.setattr(Engine, "advance", interrupted)
+        run("draft_length=2,3 ignore_eos=true")
+    if between:
+        run(f"{between} ignore_eos=true")
+    assert set(run(f"{resumed} ignore_eos=true").summary["lossless"]) == {"exact"}
+    assert sorted(depth for depth, _ in prefills) == depths  # the second prompt alone, in the last group
+    assert not list(out.glob(".progress/*/*"))
+
+
 def test_a_cells_peak_memory_holds_what_capture_reserved_and_no_other_cells(monkeypatch):
     gpu = {"reserved": 1000 + 300, "allocated": 1300, "most": 0}  # the target, and another cell
     for name, key in (
