@@ -41,7 +41,7 @@ class Worker:
         self._saved = SavedProgress(settings.output_dir / PROGRESS / name)
         self._waiting: dict[str, Job] = {}
         self._alone: set[str] = set()  # the cells that ran out of memory beside others
-        self._baselines: dict[str, Measurement] = {}  # that ran here
+        self._baselines: dict[str, Measurement] = {}  # whose stored rows were measured here
 
     def run(self, pending: Sequence[Job], progress: Progress | None = None) -> None:
         progress = progress or Progress()
@@ -81,11 +81,11 @@ class Worker:
             results[name] = member.error or self._finish(member)
         for name, result in results.items():
             job = self._jobs[name]
+            if name not in self._waiting:
+                continue
             if job.cell.is_baseline and isinstance(result, Measurement):
                 self._baselines[name] = result
             baseline = results.get(job.baseline) or self._baselines[job.baseline]
-            if name not in self._waiting:
-                continue
             errors = (each for each in (result, baseline) if isinstance(each, Exception))
             if len(cells) > 1 and any(map(is_out_of_memory, errors)):
                 self._alone.add(name)

@@ -147,3 +147,9 @@ def test_a_finished_sweep_reruns_without_torch_and_a_report_can_be_skipped(tiny,
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "Running 0 of 2 cells" in ended.stdout
     assert not imported & {"torch", "transformers", "datasets"}
+
+
+def test_without_interleaving_no_cell_is_compared_with_a_baseline_from_an_earlier_run(run):
+    run("interleave=false draft_length=1")
+    pairs = run("interleave=false draft_length=1,2,3").pairs
+    assert set(pairs["cell"]) == {"ngram-chain-k2", "ngram-chain-k3"}
