@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,8 @@ from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES, Reference
 from harness.experiment.distribution import disagreement, favourites, rounding, score_draws, uniformity
 
 Scorer = Model | Reference
+Best = Sequence[tuple[Tensor, Tensor]]  # each row's favourites in a plain pass
+MOST_OUTLIERS = 0.25  # the share of a request's tokens that may differ by more than their own noise
 
 
 @dataclass(frozen=True)
@@ -89,16 +92,24 @@ def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]
         return None
     request, reference = longest.request, target.reference()
     ids, start = [*request.prompt_ids, *longest.output_ids], len(request.prompt_ids)
-    tokens, rows = iter(longest.output_ids), []
-    for own, ours in zip(_rows(reference, ids, start), _rows(target, ids, start), strict=True):
-        error = disagreement(*favourites(own), ours)[0]
-        if sampling.greedy:  # Sampled tokens have been tested against our logits, and greedy ones have not.
-            error = error.maximum(own.max() - own[0, next(tokens)])
-        rows.append(error.where(~(error <= rounding(own[0], target.dtype)[0]), 0))
-    errors = torch.stack(rows)
-    # Among so many rows are outliers that no jittered pass repeats, so the noisiest row speaks for all.
-    if not errors.any() or not (wrong := ~(errors <= _noise(reference, ids, start).max())).any():
+    # One pass after the other, so that there is never more than one cache.
+    best, margins, behind = [], [], []
+    for row, token in zip(_rows(reference, ids, start), longest.output_ids, strict=True):
+        best.append(favourites(row))
+        margins.append(rounding(row[0], target.dtype))
+        behind.append(row.amax(1) - row[:, token])
+    errors = _disagreements(best, target, ids, start)
+    if sampling.greedy:  # Sampled tokens have been tested against our logits, and greedy ones have not.
+        errors = errors.maximum(torch.cat(behind))
+    errors = errors.where(~(errors <= torch.cat(margins)), 0)
+    if not errors.any():
         return None
+    for noise in _noise(reference, ids, start, best):
+        # Among so many rows are outliers that no jittered pass repeats, so the noisiest row speaks for a few
+        # others. Not for most: where rounding once picks another expert, that row would excuse any error.
+        wrong = ~(errors <= noise)
+        if wrong.float().mean() <= MOST_OUTLIERS and not (wrong := ~(errors <= noise.max())).any():
+            return None
     first = int(wrong.nonzero()[0])
     return (
         f"Plain decoding differs from the model's own attention by more than rounding, at {int(wrong.sum())} "
@@ -107,18 +118,24 @@ def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]
     )
 
 
-def _rows(target: Scorer, ids: Sequence[int], start: int) -> Iterator[Tensor]:
+def _rows(target: Scorer, ids: Sequence[int], start: int, jitter: int = 0) -> Iterator[Tensor]:
     """Logits [1, V], whatever the size of the scorer's chunks."""
-    return (row for chunk in target.logits(ids, start) for row in chunk.split(1))
+    return (row for chunk in target.logits(ids, start, jitter) for row in chunk.split(1))
 
 
-def _noise(target: Scorer, ids: Sequence[int], start: int) -> Tensor:
-    """[n]: how far rounding alone can move a gap in each row that predicts `ids[start:]`, as measured."""
-    plain, found = [favourites(chunk) for chunk in target.logits(ids, start)], []
-    for jitter in range(1, NOISE_PASSES + 1):
-        pairs = zip(plain, target.logits(ids, start, jitter), strict=True)
-        found.append(torch.cat([disagreement(*best, chunk) for best, chunk in pairs]))
-    return NOISE_MARGIN * torch.stack(found).amax(0)
+def _disagreements(best: Best, target: Scorer, ids: Sequence[int], start: int, jitter: int = 0) -> Tensor:
+    pairs = zip(best, _rows(target, ids, start, jitter), strict=True)
+    return torch.cat([disagreement(*each, row) for each, row in pairs])
+
+
+def _noise(target: Scorer, ids: Sequence[int], start: int, best: Best) -> Iterator[Tensor]:
+    """[n]: how far rounding alone can move a gap in each row that predicts `ids[start:]`, after each pass.
+
+    It only grows, and a pass reads the whole context, so stop once it explains the difference.
+    """
+    seeds = range(1, NOISE_PASSES + 1)
+    found = (NOISE_MARGIN * _disagreements(best, target, ids, start, jitter) for jitter in seeds)
+    return accumulate(found, torch.maximum)
 
 
 def _test_draws(
@@ -130,7 +147,9 @@ def _test_draws(
     for completion in completions:
         request, output = completion.request, completion.output_ids
         ids, start = [*request.prompt_ids, *output], len(request.prompt_ids)
-        noise = _noise(target, ids, start) if measure_noise and output else None
+        noise = None
+        if measure_noise and output:
+            *_, noise = _noise(target, ids, start, [favourites(row) for row in _rows(target, ids, start)])
         done = 0
         for logits in target.logits(ids, start):
             rows = slice(done, done + len(logits))
@@ -162,7 +181,8 @@ def _logit_gap(target: Scorer, prefix: list[int], expected: int, token: int) -> 
     logits = next(iter(target.logits(ids, len(prefix))))[0]
     pair = logits[[expected, token]]
     behind = logits.max() - pair.min()
-    tie = behind <= rounding(logits, target.dtype) or behind <= _noise(target, ids, len(prefix))
+    noises = _noise(target, ids, len(prefix), [favourites(logits[None])])
+    tie = behind <= rounding(logits, target.dtype) or any(behind <= noise for noise in noises)
     return float(pair.max() - pair.min()), bool(tie)
 
 

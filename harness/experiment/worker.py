@@ -112,8 +112,8 @@ class Worker:
         runner, completions = member.runner, member.completions
         del member.runner  # Its memory goes before the next one's checks.
         try:
-            fault = runner.witness(completions[0]) if member.job.cell.is_baseline else None
             facts = {"peak_memory_bytes": member.meter.peak} | runner.facts()
+            fault = runner.witness(completions[0]) if member.job.cell.is_baseline else None
             return Measurement(completions, facts, runner.notes, fault)
         except Exception as error:
             return error

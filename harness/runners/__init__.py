@@ -50,5 +50,8 @@ class Runner(ABC):
         """The fields of `CellFacts` that it has observed, `verify` among them. The rest stay null."""
 
     def witness(self, completions: Sequence[Completion]) -> str | None:
-        """Why a baseline's output is not the model's own, if something outside the runner shows that."""
+        """Why a baseline's output is not the model's own, if something outside the runner shows that.
+
+        It is the last call that a runner gets.
+        """
         return None

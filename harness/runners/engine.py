@@ -12,7 +12,7 @@ from harness.engine.scheduler import FollowUp
 from harness.errors import IncompatibleError
 from harness.experiment.loader import Parts
 from harness.experiment.lossless import witness
-from harness.experiment.memory import fits
+from harness.experiment.memory import fits, release_memory
 from harness.runners import Runner, StepResult
 
 PROFILED_BATCHES = 4
@@ -61,7 +61,16 @@ class EngineRunner(Runner):
         }
 
     def witness(self, completions: Sequence[Completion]) -> str | None:
-        return witness(self.parts.target, self.parts.sampling, completions)
+        del self.engine  # Its cache makes room for the witness's.
+        release_memory()
+        try:
+            return witness(self.parts.target, self.parts.sampling, completions)
+        except Exception as error:  # Eager attention may not fit, and a model's own cache code may be stale.
+            self.notes.append(
+                "The verdict has no outside witness, and only compares the engine with itself: the model's "
+                f"own attention failed on the longest request ({type(error).__name__}: {error})."
+            )
+            return None
 
     def profile(self) -> dict[str, float]:
         """Phase times from a short pass of their own: a CUDA graph has no phases that could be timed."""

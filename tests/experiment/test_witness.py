@@ -12,7 +12,7 @@ from harness.engine import Completion, Request, Sampling, load_model, probe
 from harness.engine.loading import adopt
 from harness.engine.reference import Reference
 from harness.errors import IncompatibleError, UserError
-from harness.experiment import distribution
+from harness.experiment import distribution, lossless
 from harness.experiment.lossless import judge_greedy, judge_sampled, witness
 from spec_kernels import Backend
 from tests.tiny import PROMPTS, TARGET, decode, random_model, reference
@@ -107,6 +107,34 @@ def test_measured_noise_excuses_an_outlier_and_no_more(near_tie, monkeypatch):
     assert judge_sampled(model, only_the_best, unlikely, 1e-3).lossless == "fault"
     assert witness(model, Sampling(), second) is None
     assert witness(model, Sampling(), unlikely)
+
+
+def test_noise_is_measured_only_until_it_explains_the_difference(near_tie, monkeypatch):
+    model, _, second, _ = near_tie
+    monkeypatch.setitem(distribution.ROUNDING_UNITS, torch.bfloat16, 0)
+    monkeypatch.setattr(lossless, "NOISE_MARGIN", 1000)
+    passes, logits = [], Reference.logits
+    monkeypatch.setattr(Reference, "logits", lambda *args: passes.append(args[3]) or logits(*args))
+    assert witness(model, Sampling(), second) is None
+    assert passes == [0, 1]
+
+
+def test_one_noisy_token_does_not_excuse_an_error_in_all(monkeypatch):
+    model = load_model(TARGET, dtype="float32", backend="torch")
+    model.module.model.norm.eps = 10.0
+    noise = torch.zeros(24).index_fill(0, torch.tensor(3), 1e3).to(model.device)
+    monkeypatch.setattr(lossless, "_noise", lambda *_: [noise])  # as where rounding picks another expert
+    assert "at 23 of 24 tokens" in witness(model, Sampling(), decode(model, prompts=PROMPTS[:1]))
+
+
+def test_a_witness_that_does_not_fit_is_named_and_costs_no_result(run, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("eager attention")
+
+    monkeypatch.setattr(Reference, "logits", too_large)
+    summary = run("strategy=ngram").summary
+    assert list(summary["lossless"]) == ["exact", "exact"]
+    assert "no outside witness" in str(summary["notes"].iloc[0])
 
 
 def test_the_probe_tells_noise_from_a_node_that_sees_its_sibling(monkeypatch):
