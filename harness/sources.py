@@ -9,7 +9,8 @@ from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from harness.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
-CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG)
+PROCESSOR_TEMPLATE = "chat_template.json"
+CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, PROCESSOR_TEMPLATE)
 # The first that fits explains the error. A gated repository's error is also a missing one's.
 HUB_REASONS: dict[type[Exception], str] = {
     errors.GatedRepoError: "is gated. Accept its licence on its hub page, and run `hf auth login`",

@@ -28,6 +28,23 @@ def stop_tokens(module: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(declared + token_ids(getattr(tokenizer, "eos_token_id", None)))
 
 
+def declared_stops(generation: Any, config: dict[str, Any], tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The generation config's `eos_token_id` with config.json's, and those of config.json that are left out.
+
+    config.json often keeps its class's default, which is ordinary text to the model's own tokenizer.
+    """
+    stops = set(token_ids(generation))
+    texts = (config, config.get("text_config") or {})
+    others = {token for each in texts for token in token_ids(each.get("eos_token_id"))} - stops
+    stale = others - special_tokens(tokenizer) if stops else set()
+    return sorted(stops | (others - stale)), sorted(stale)
+
+
+def special_tokens(tokenizer: Any) -> set[int]:
+    """With the added ones. The tokenizer of mistral-common, if that is installed, has no notion of those."""
+    return {*tokenizer.all_special_ids, *getattr(tokenizer, "get_added_vocab", dict)().values()}
+
+
 def token_ids(value: int | list[int] | None) -> list[int]:
     ids = value if isinstance(value, list | tuple) else [] if value is None else [value]
     if not all(isinstance(each, int) for each in ids):

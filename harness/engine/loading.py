@@ -1,6 +1,7 @@
 """From a hub id or a folder to a checked `Model`."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from harness.engine.checkpoint import check_encoding, check_files, read_json
 from harness.engine.fusion import fuse
-from harness.engine.generation import generation_notes, token_ids
+from harness.engine.generation import declared_stops, generation_notes, special_tokens
 from harness.engine.linear import auto_dtype, prepare
 from harness.engine.model import Model
 from harness.engine.probe import Probe, cannot_roll_back
 from harness.errors import IncompatibleError, UserError
-from harness.sources import local_path, locate, revision_of
+from harness.sources import PROCESSOR_TEMPLATE, local_path, locate, revision_of
 from spec_kernels import Backend
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -105,9 +106,7 @@ def read_model(
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # Many classes load without their files.
-            raise UserError(f"{path} holds no tokenizer. Copy its files from the base model.")
+        tokenizer = read_tokenizer(path, folder, source)
         if getattr(config, "quantization_config", None):
             if find_spec("accelerate") is None:
                 raise UserError(
@@ -121,7 +120,7 @@ def read_model(
         module, report = AutoModelForCausalLM.from_pretrained(name, dtype="auto", **source)
         if (dtype or auto_dtype(module.dtype, device)) == torch.float32 and _has_rounded_constants(module):
             module, report = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **source)
-        _add_stops(module.generation_config, read_json(folder / "config.json"))
+        _add_stops(module.generation_config, read_json(folder / "config.json"), tokenizer)
     except (torch.OutOfMemoryError, MemoryError, UserError):
         raise
     except Exception as error:  # A wrong value in a file can raise anything.
@@ -139,11 +138,23 @@ def read_model(
     return module, tokenizer, revision_of(folder)
 
 
-def _add_stops(generation: Any, config: dict[str, Any]) -> None:
+def read_tokenizer(path: str, folder: Path, source: dict[str, Any]) -> Any:
+    """`folder` is where `locate` finds `path`."""
+    tokenizer = AutoTokenizer.from_pretrained(folder if local_path(path).is_dir() else path, **source)
+    if len(tokenizer) <= len(special_tokens(tokenizer)):  # Many classes load without their files.
+        raise UserError(f"{path} holds no tokenizer. Copy its files from the base model.")
+    # Multimodal models keep their template here, where only their processor looks.
+    if not tokenizer.chat_template and (file := folder / PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = read_json(file).get("chat_template")
+    return tokenizer
+
+
+def _add_stops(generation: Any, config: dict[str, Any], tokenizer: Any) -> None:
     """From the file itself, because a config class fills in an EOS of its own where the file has none."""
-    declared = [vars(generation), config, config.get("text_config") or {}]
-    stops = {token for each in declared for token in token_ids(each.get("eos_token_id"))}
-    generation.eos_token_id = sorted(stops) or None
+    stops, stale = declared_stops(generation.eos_token_id, config, tokenizer)
+    generation.eos_token_id = stops or None
+    if stale:  # Named with the other settings that are not applied.
+        setattr(generation, "config.json's eos_token_id", stale)
 
 
 def _has_rounded_constants(module: Any) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from harness.engine import load_model
 from harness.engine.checkpoint import check_files
@@ -40,11 +40,32 @@ def test_an_eos_that_only_one_file_declares_ends_the_answer(copy, target, file):
     whole = plain(TARGET, PROMPTS[0], 24)
     stop = whole[5]
     edit(copy / "generation_config.json", eos_token_id=257)
-    if file == "tokenizer_config.json":
-        edit(copy / file, eos_token=target.tokenizer.convert_ids_to_tokens(stop))
-    else:
-        edit(copy / file, eos_token_id=[stop])
+    token = target.tokenizer.convert_ids_to_tokens(stop)
+    edit(copy / file, **{"eos_token": token} if file == "tokenizer_config.json" else {"eos_token_id": [stop]})
+    if file == "config.json":
+        edit(copy / "tokenizer_config.json", pad_token=token)  # any special token
     assert answer(copy) == whole[: whole.index(stop) + 1]
+
+
+def test_a_stale_eos_that_is_ordinary_text_is_named_and_ends_nothing(copy):
+    whole = plain(TARGET, PROMPTS[0], 24)
+    edit(copy / "config.json", eos_token_id=whole[5])
+    assert answer(copy) == whole
+    assert f"eos_token_id=[{whole[5]}]" in notes(copy)
+    (copy / "generation_config.json").unlink()
+    assert answer(copy) == whole[: whole.index(whole[5]) + 1]
+
+
+def test_a_template_that_only_the_processor_holds_is_applied(copy, target):
+    edit(copy / "tokenizer_config.json", chat_template=None)
+    edit(copy / "chat_template.json", chat_template=target.tokenizer.chat_template)
+    assert load_model(str(copy)).tokenizer.chat_template == target.tokenizer.chat_template
+
+
+def test_a_tokenizer_with_no_notion_of_added_tokens_loads(target, monkeypatch):
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: target.tokenizer)
+    monkeypatch.delattr(type(target.tokenizer), "get_added_vocab")  # as that of mistral-common
+    assert load_model(TARGET).eos_ids == {257}
 
 
 def test_a_turn_that_ends_in_no_stop_token_is_named(copy):

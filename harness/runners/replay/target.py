@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from harness.config import Cell
 from harness.engine import Model
 from harness.engine.checkpoint import check_encoding, read_json
 from harness.engine.context import declared_limit
-from harness.engine.generation import token_ids
+from harness.engine.generation import declared_stops, token_ids
 from harness.engine.linear import auto_dtype
-from harness.engine.loading import DTYPES, choose_device
+from harness.engine.loading import DTYPES, choose_device, read_tokenizer
 from harness.errors import IncompatibleError, UserError
 from harness.runners.replay.answers import TargetAnswers
 from harness.runners.replay.states import States
@@ -80,14 +80,9 @@ class WeightlessTarget(SharedTarget):
             if known
             else PreTrainedConfig(**text)
         )
-        self.tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
-            raise UserError(f"{self.path} holds no tokenizer. Copy its files from the base model.")
-        stops = [
-            *(each.get("eos_token_id") for each in (generation, written, text)),
-            self.tokenizer.eos_token_id,
-        ]
-        self.eos_ids = frozenset(token for each in stops for token in token_ids(each))
+        self.tokenizer = read_tokenizer(self.path, folder, source)
+        stops, _ = declared_stops(generation.get("eos_token_id"), written, self.tokenizer)
+        self.eos_ids = frozenset(stops + token_ids(self.tokenizer.eos_token_id))
         self.vocab_size: int = text.get("vocab_size") or len(self.tokenizer)
         self.context_limit = declared_limit(config)
         self.notes = [] if written else [f"{self.path} has no config.json, so no context limit is applied."]
