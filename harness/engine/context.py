@@ -31,14 +31,25 @@ def declared_limit(config: Any) -> int:
     return min(limit, UNLIMITED)
 
 
-def exact_limit(config: Any, run: DryRun, path: str) -> tuple[int, list[str]]:
-    """The context limit, and a note if it is below the model's own."""
+def exact_limit(config: Any, run: DryRun | None, path: str) -> tuple[int, list[str]]:
+    """The context limit, and a note if it is below the model's own. No `run` stands for its own attention."""
     limit = declared_limit(config)
-    cuts = [(length, cause) for length, cause in _cuts(config, run, path) if length and length < limit]
+    found = [*_rope_cuts(config), *(_cuts(config, run, path) if run else ())]
+    cuts = [(length, cause) for length, cause in found if length and length < limit]
     if not cuts:
         return limit, []
     length, cause = min(cuts)
     return length, [f"The context of {path} is limited to {length} tokens by {cause}."]
+
+
+def _rope_cuts(config: Any) -> Iterator[tuple[int | None, str]]:
+    """Beyond these, a token's logits depend on how many are scored with it, under any attention."""
+    changing = "RoPE frequencies that change with the length"
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "longrope":
+            yield rope.get("original_max_position_embeddings"), changing
+        elif rope.get("rope_type") == "dynamic":
+            yield config.max_position_embeddings, changing
 
 
 def _cuts(config: Any, run: DryRun, path: str) -> Iterator[tuple[int | None, str]]:
@@ -59,12 +70,6 @@ def _cuts(config: Any, run: DryRun, path: str) -> Iterator[tuple[int | None, str
     for layer, cache in enumerate(DynamicCache(config=config).layers):
         if layer in run.windows and not (run.windows[layer] or run.mask_windows.get(layer)):
             yield getattr(cache, "sliding_window", None), "a sliding window that only its own cache applies"
-    changing = "RoPE frequencies that change with the length"
-    for rope in _ropes(config):
-        if rope.get("rope_type") == "longrope":
-            yield rope.get("original_max_position_embeddings"), changing
-        elif rope.get("rope_type") == "dynamic":
-            yield config.max_position_embeddings, changing
     if getattr(config, "attn_temperature_tuning", False):
         yield config.floor_scale - 1, "an attention temperature that follows the length of its own cache"
 

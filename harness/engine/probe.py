@@ -103,7 +103,7 @@ def cannot_roll_back(path: str, symptom: str) -> IncompatibleError:
     )
 
 
-def non_finite(model: Model) -> UserError:
+def non_finite(model: Any) -> UserError:
     return UserError(
         f"{model.path} gave non-finite logits in {model.dtype}. Check that its weights are intact; "
         "if they are, set model.dtype=bfloat16 or float32."

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 # Eager attention holds a score for every query, key and head, so long contexts go in shorter chunks.
 MAX_ROWS = 256
 MAX_SCORES = 2**23
+RECURRENT = frozenset({"linear_attention", "mamba", "hybrid"})  # among a config's layer_types
 # Fusion replaces these layers by one, with their outputs side by side.
 JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # In units of the dtype's epsilon. 16-bit kernels round once per operation, float32 at every step of a sum.
@@ -41,7 +42,11 @@ class Reference:
         accepted = inspect.signature(self.module.forward).parameters
         name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         cache = None
-        for begin, end in spans(len(ids), start, max(1, min(MAX_ROWS, MAX_SCORES // len(ids)))):
+        chunks = spans(len(ids), start, max(1, min(MAX_ROWS, MAX_SCORES // len(ids))))
+        layers = getattr(self.module.config.get_text_config(), "layer_types", None) or ()
+        if RECURRENT.intersection(layers):  # Mamba carries its state into single tokens only.
+            chunks = pairwise([0, *range(max(1, start), len(ids) + 1)])
+        for begin, end in chunks:
             options = {name: cache, "logits_to_keep": int(begin < start)}
             with torch.inference_mode():
                 output = self.module(input_ids=tokens[:, begin:end], use_cache=True, **options)

@@ -1,7 +1,7 @@
 """`runner=transformers`: one call of its `generate` for each request, on the model as it loads it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,11 +13,12 @@ from transformers import GenerationConfig
 from harness.config import Cell
 from harness.engine import Completion, Request, RoundRecord, Shape
 from harness.engine.clock import now
-from harness.engine.context import declared_limit
+from harness.engine.context import exact_limit
 from harness.engine.generation import generation_notes, stop_tokens
 from harness.engine.linear import auto_dtype
 from harness.engine.loading import DTYPES, choose_device, read_model
-from harness.engine.reference import Reference
+from harness.engine.probe import non_finite
+from harness.engine.reference import MAX_ROWS, Reference
 from harness.engine.scheduler import FollowUp
 from harness.errors import IncompatibleError
 from harness.experiment.loader import Parts
@@ -49,8 +50,18 @@ class PlainModel(Reference):
             module.to(device)
         stops, notes = stop_tokens(module, tokenizer), generation_notes(module, path, tokenizer)
         module.generation_config = GenerationConfig()  # Its penalties apply on no runner.
-        limit = declared_limit(module.config.get_text_config())
-        return cls(module.eval(), dtype, stops, limit, tokenizer, path, device, notes)
+        limit, cut = exact_limit(module.config.get_text_config(), None, path)
+        model = cls(module.eval(), dtype, stops, limit, tokenizer, path, device, cut + notes)
+        model.check_finite([1, 2, 1])
+        return model
+
+    @torch.no_grad()
+    def check_finite(self, ids: Sequence[int]) -> None:
+        """Greedy `generate` takes a row of NaNs for token 0, which every cell then agrees on."""
+        tokens = torch.tensor([ids], device=self.device)
+        logits = self.module(input_ids=tokens, use_cache=False, logits_to_keep=MAX_ROWS).logits
+        if not logits.amax(-1).isfinite().all():
+            raise non_finite(self)
 
 
 class Observer:
@@ -136,11 +147,21 @@ class TransformersRunner(Runner):
         sampled = "rejection" if "assistant_model" in self._options else "match"
         return {"verify": "greedy" if self.parts.sampling.greedy else sampled}
 
+    def witness(self, completions: Sequence[Completion]) -> None:
+        """transformers needs none, but float16 may overflow only on real text."""
+        for done in sorted(completions, key=lambda each: each.length)[-1:]:
+            self.parts.target.check_finite([*done.request.prompt_ids, *done.output_ids[:-1]])
+
     def _assistant(self, cell: Cell) -> Any:
         target, trust = self.parts.target, cell.strategy.options.get("trust_remote_code", False)
         draft = PlainModel.load(str(cell.drafter_path), target.dtype, target.device, None, trust)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise IncompatibleError(f"runner=transformers needs {draft.path} to have the target's tokenizer.")
+        if (needed := self.parts.prompts.max_length) > draft.context_limit:
+            raise IncompatibleError(
+                f"A request may reach {needed} tokens, and {draft.path} has {draft.context_limit} positions. "
+                "runner=transformers can't draft beyond them. Use runner=engine, or shorter requests."
+            )
         self.notes += draft.notes
         # By default it drafts up to 20 tokens and stops when unsure. The cell asked for a fixed length.
         draft.module.generation_config = GenerationConfig(
