@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from harness.config import Cell
 from harness.engine import Completion, Request, RoundRecord, Shape
 from harness.engine.clock import now
-from harness.engine.context import exact_limit
+from harness.engine.context import declared_limit, exact_limit
 from harness.engine.generation import generation_notes, stop_tokens
 from harness.engine.linear import auto_dtype
 from harness.engine.loading import DTYPES, choose_device, read_model
@@ -106,6 +106,7 @@ class TransformersRunner(Runner):
         if cell.strategy.target == ASSISTED:
             self._options["assistant_model"] = self._assistant(cell)
         elif cell.strategy.target == LOOKUP:
+            self._check_room(cell.draft_length)
             self._options["prompt_lookup_num_tokens"] = cell.draft_length
             self._options["max_matching_ngram_size"] = cell.strategy.options["max_match"]
         try:
@@ -151,6 +152,16 @@ class TransformersRunner(Runner):
         """transformers needs none, but float16 may overflow only on real text."""
         for done in sorted(completions, key=lambda each: each.length)[-1:]:
             self.parts.target.check_finite([*done.request.prompt_ids, *done.output_ids[:-1]])
+
+    def _check_room(self, draft_length: int) -> None:
+        """Prompt lookup drafts past a request's end. Past a cut, that changes the whole pass's RoPE."""
+        target = self.parts.target
+        is_cut = target.context_limit < declared_limit(target.module.config.get_text_config())
+        if is_cut and self.parts.prompts.max_length + draft_length > target.context_limit:
+            raise IncompatibleError(
+                f"transformers' prompt lookup would draft past the {target.context_limit} positions within "
+                f"which {target.path} keeps its RoPE frequencies. Use runner=engine, or shorter requests."
+            )
 
     def _assistant(self, cell: Cell) -> Any:
         target, trust = self.parts.target, cell.strategy.options.get("trust_remote_code", False)

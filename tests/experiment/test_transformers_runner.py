@@ -63,8 +63,10 @@ def test_a_draft_model_with_too_few_positions_is_refused(run, tmp_path):
 def test_rope_that_changes_with_the_length_cuts_the_context(run, tmp_path, prompts_file):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     path = random_model(tmp_path / "model", max_position_embeddings=16, rope_parameters=rope)
-    line = f"runner=transformers strategy=ngram model.path={path} max_new_tokens=40 ignore_eos=true"
-    results = run(line, *prompts_file(["abab"]))
+    line = f"runner=transformers model.path={path} max_new_tokens=40 ignore_eos=true"
+    with pytest.raises(IncompatibleError, match="past the 16 positions"):
+        run(f"{line} strategy=ngram", *prompts_file(["abab"]))
+    results = run(f"{line} strategy=draft strategy.path={path}", *prompts_file(["abab"]))
     assert results.summary["lossless"].tolist() == ["exact"] * 2
     assert max(map(len, results.requests["output_ids"])) < 16
 
