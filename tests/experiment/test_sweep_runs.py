@@ -149,7 +149,7 @@ def test_a_launcher_gives_the_same_cells_each_with_a_baseline_from_its_own_job(r
 
 
 def test_a_batch_has_an_interval_with_a_width_and_a_shallow_tree_says_so(run):
-    results = run("strategy=draft tree=sparse tree.nodes=2 draft_length=4 batch_size=2")
+    results = run("strategy=draft tree=sparse tree.nodes=2 draft_length=4 batch_size=2 dataset.limit=4")
     cell = results.summary.iloc[1]
     for timings in (results.requests, results.pairs):
         assert list(timings["slice_s"].map(sum)) == pytest.approx(list(timings["share_s"]))
