@@ -136,7 +136,7 @@ def test_the_target_answers_once_and_nothing_is_timed_or_judged(run, monkeypatch
     scored, score = [], Model.score
 
     def counting(self, tokens, layout, cache, taps=(), last_only=False):
-        scored.append((*tokens.shape, bool(taps)))
+        scored.append((len(tokens), tokens[0].tolist(), bool(taps)))
         return score(self, tokens, layout, cache, taps, last_only)
 
     run("runner=replay strategy=baseline max_new_tokens=1")  # loads and probes
@@ -144,7 +144,9 @@ def test_the_target_answers_once_and_nothing_is_timed_or_judged(run, monkeypatch
     results = run("runner=replay strategy=ngram,eagle3 draft_length=1,2,3")
     requests = results.requests.query("strategy == 'baseline'")
     assert sum(batch for batch, _, taps in scored if not taps) == requests["output_tokens"].sum()
-    assert sum(size > 32 and taps for _, size, taps in scored) == len(requests)  # shorter ones are made up
+    tapped = [ids for _, ids, taps in scored if taps]  # The warm-up's are of made-up text.
+    for row in requests.itertuples():
+        assert sum(ids[row.prompt_tokens :][:8] == row.output_ids[:8] for ids in tapped) == 1
     times = [
         "tokens_per_s",
         "speedup",
