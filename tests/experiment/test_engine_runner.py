@@ -1,5 +1,7 @@
+import random
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,6 +140,13 @@ def mine(tmp_path, monkeypatch):
         keys = "mistake: null\n" if name == "Wrong" else ""
         (tmp_path / f"mine/strategy/{name.lower()}.yaml").write_text(f"_target_: my_drafters.{name}\n{keys}")
     return "--config-dir", str(tmp_path / "mine")
+
+
+@pytest.fixture(autouse=True)
+def same_warm_ups(monkeypatch):
+    """The made-up requests are random, and an unlucky draw hides a leak."""
+    chance = random.Random(0)
+    monkeypatch.setattr(engine, "random", SimpleNamespace(Random=lambda: chance))
 
 
 def members(jobs):
