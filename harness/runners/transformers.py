@@ -106,7 +106,7 @@ class TransformersRunner(Runner):
         if cell.strategy.target == ASSISTED:
             self._options["assistant_model"] = self._assistant(cell)
         elif cell.strategy.target == LOOKUP:
-            self._check_room(cell.draft_length)
+            self._check_room(cell.draft_length or 0)
             self._options["prompt_lookup_num_tokens"] = cell.draft_length
             self._options["max_matching_ngram_size"] = cell.strategy.options["max_match"]
         try:
