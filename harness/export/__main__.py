@@ -9,12 +9,9 @@ from harness.analysis import load
 from harness.errors import UserError
 from harness.export.choice import Chooser
 from harness.export.deployments import read_cells
-from harness.export.llama_cpp import LlamaCpp
+from harness.export.launch import Site
 from harness.export.script import script
-from harness.export.sglang import SGLang
-from harness.export.vllm import VLLM
-
-SERVERS = {"vllm": VLLM(), "sglang": SGLang(), "llama.cpp": LlamaCpp()}
+from harness.export.servers import SERVERS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         results = load(args.run)
         chooser = Chooser(server, read_cells(results, args.run.expanduser()), results)
-        text = script(server, chooser.best() if args.cell is None else [chooser.named(args.cell)])
+        text = script(server, chooser.best() if args.cell is None else [chooser.named(args.cell)], Site())
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -1,12 +1,13 @@
 """What this machine knows of a checkpoint, without the network and without loading it."""
 
+import hashlib
 import json
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
@@ -20,11 +21,18 @@ SHIPPED = "pkg://strategies/heads/"
 class ModelFiles:
     path: str
     revision: str | None = None  # the one that the user asked for
-    hashed: bool = False  # the manifest holds a hash of its files, so it was a folder
+    weights: str = ""  # the hub's commit or the hash of its files, where the run noted one
 
     @property
     def on_hub(self) -> bool:
-        return bool(HUB_ID.fullmatch(self.path)) and not self.hashed and not Path(self.path).is_dir()
+        was_folder = "sha256:" in self.weights
+        return bool(HUB_ID.fullmatch(self.path)) and not was_folder and not Path(self.path).is_dir()
+
+    def stem(self, *inputs: str) -> str:
+        """For a file that is made from it and from `inputs`. Other weights give another name."""
+        name = re.sub(r"[^\w.-]+", "_", PurePath(self.path).name).lstrip("-.") or "model"
+        known = "\0".join(filter(None, (self.weights, *inputs)))
+        return f"{name}-{hashlib.sha256(known.encode()).hexdigest()[:8]}" if known else name
 
     @property
     def argument(self) -> str:
@@ -51,6 +59,10 @@ class ModelFiles:
             if isinstance(config, dict):
                 return config
         return {}
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.folder and any(any(self.folder.glob(kind)) for kind in ("*.safetensors", "*.bin")))
 
     @cached_property
     def is_compact(self) -> bool:

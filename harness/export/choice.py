@@ -154,13 +154,13 @@ class Chooser:
     def _substitute(self, cell: Deployment) -> Deployment:
         """The cell's drafter under the best tree that the server has."""
         kin = (each for each in self._in(cell) if each.family == cell.family and not self._hindrance(each))
-        tree = self._server.nearest(cell.tree)
+        tree = self._server.nearest(cell)
         return next(kin, replace(cell, tree=tree, basis="untried", speedup=Interval()))
 
     def _hindrance(self, setup: Deployment) -> str | None:
         """Why the server cannot run it as it is."""
         if obstacle := self._server.obstacle(setup):
             return f"Passed over {setup}: {obstacle}"
-        if self._server.nearest(setup.tree) != setup.tree:
+        if self._server.nearest(setup) != setup.tree:
             return f"{self._server.name} {self._server.trees}, so it cannot express {setup}."
         return None

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from harness.analysis.throughput import SPEEDUP
 from harness.export.checkpoints import ModelFiles
 
 DYNAMIC_WIDTH = 4
+UNKNOWN = Interval()
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,16 @@ class TreeSize:
 @dataclass(frozen=True)
 class Deployment:
     facts: store.CellFacts
-    setting: str
-    speedup: Interval  # end to end, so with prefill
-    timed: bool  # False for a cell that did not run, or whose runner has no clock
-    contends: bool  # timed, and neither lossy nor faulty
     tree: TreeSize  # of depth 0 for plain decoding
     target: ModelFiles
     drafter: ModelFiles  # with an empty path where the strategy has none
-    dtype: str | None  # the one that the user asked for
+    dtype: str | None  # None for `auto` in a cell that has not run
     trust_remote_code: bool
     chat_template: str | None
+    setting: str = ""
+    speedup: Interval = UNKNOWN  # end to end, so with prefill
+    timed: bool = True  # False for a cell that did not run, or whose runner has no clock
+    contends: bool = False  # timed, and neither lossy nor faulty
     basis: Literal["measured", "predicted", "untried"] = "measured"
     notes: tuple[str, ...] = ()
     schedule: tuple["Deployment", ...] = ()  # for one server whose draft length follows the batch size
@@ -99,30 +100,37 @@ class Deployment:
         return replace(self, facts=facts, tree=tree, speedup=speedup, drafter=ModelFiles(""), notes=())
 
 
+def deployment(facts: store.CellFacts, config: Mapping[str, Any], weights: Mapping[str, Any]) -> Deployment:
+    """A cell by its settings alone. `config` is its resolved config."""
+    model, drafter = config.get("model", {}), facts.drafter or ""
+    return Deployment(
+        facts=facts,
+        tree=_tree(facts),
+        target=ModelFiles(facts.model, model.get("revision"), str(weights.get(facts.model) or "")),
+        drafter=ModelFiles(drafter, None, str(weights.get(drafter) or "")),
+        dtype=facts.dtype if model.get("dtype", "auto") == "auto" else model["dtype"],
+        trust_remote_code=bool(model.get("trust_remote_code")),
+        chat_template=model.get("chat_template"),
+    )
+
+
 def read_cells(results: Results, folder: Path) -> list[Deployment]:
     (manifest,) = results.manifests.values()
-    hashed = {path for path, weights in manifest.get("models", {}).items() if "sha256:" in str(weights)}
     sound = set(contenders(results.summary)["cell"])
-    cells = []
-    for row in results.summary.to_dict("records"):
-        facts = store.read_facts(folder, row["cell"])
-        model = (yaml.safe_load(store.read_config(folder, row["cell"])) or {}).get("model", {})
-        cells.append(
-            Deployment(
-                facts=facts,
-                setting=row["setting"],
-                speedup=Interval(*(row[SPEEDUP + end] for end in ("", "_low", "_high"))),
-                timed=pd.notna(row["tokens_per_s"]),
-                contends=row["cell"] in sound,
-                tree=_tree(facts),
-                target=ModelFiles(facts.model, model.get("revision"), facts.model in hashed),
-                drafter=ModelFiles(facts.drafter or "", None, facts.drafter in hashed),
-                dtype=None if model.get("dtype") == "auto" else model.get("dtype"),
-                trust_remote_code=bool(model.get("trust_remote_code")),
-                chat_template=model.get("chat_template"),
-            )
+    return [
+        replace(
+            deployment(
+                store.read_facts(folder, row["cell"]),
+                yaml.safe_load(store.read_config(folder, row["cell"])) or {},
+                manifest.get("models", {}),
+            ),
+            setting=row["setting"],
+            speedup=Interval(*(row[SPEEDUP + end] for end in ("", "_low", "_high"))),
+            timed=pd.notna(row["tokens_per_s"]),
+            contends=row["cell"] in sound,
         )
-    return cells
+        for row in results.summary.to_dict("records")
+    ]
 
 
 def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deployment]:

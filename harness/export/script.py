@@ -7,24 +7,25 @@ from collections.abc import Iterator, Sequence
 
 from harness.errors import UserError
 from harness.export.deployments import Deployment
+from harness.export.launch import Site
 from harness.export.server import Server
 
 WIDTH = 100
 EAGLE3_OVERRIDES = ("taps", "rope_theta", "norm_output")
 
 
-def script(server: Server, setups: Sequence[Deployment]) -> str:
+def script(server: Server, setups: Sequence[Deployment], site: Site) -> str:
     header = (
         f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups are those "
         f"of specsweep's engine, unless a runner or your costs are named, and {server.name}'s will differ."
     )
     if len(setups) > 1:
         header += f" There is one command for each of {len(setups)} settings: start the one that you need."
-    return "\n\n".join([_paragraph(header), *(_block(server, setup) for setup in setups)])
+    return "\n\n".join([_paragraph(header), *(_block(server, setup, site) for setup in setups)])
 
 
-def _block(server: Server, setup: Deployment) -> str:
-    launch = server.launch(setup)
+def _block(server: Server, setup: Deployment, site: Site) -> str:
+    launch = server.launch(setup, site)
     choices = [note for each in setup.schedule for note in (*_headline(each), *each.notes)]
     if not choices:
         choices = [*[f"[{setup.setting}]"] * bool(setup.setting), *_headline(setup)]
@@ -37,7 +38,7 @@ def _block(server: Server, setup: Deployment) -> str:
     lines = [_paragraph(note) for note in notes]
     if launch.preparation:
         lines.append(_paragraph(f"{server.name} reads only GGUF files. Make them first, with its converter:"))
-        lines += [f"#   {_printable(shlex.join(command))}" for command in launch.preparation]
+        lines += [f"#   {_printable(shlex.join(step.command))}" for step in launch.preparation]
     return "\n".join([*lines, " \\\n    ".join(map(_quoted, launch.lines))])
 
 

@@ -2,33 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from harness.export.deployments import Deployment, TreeSize
-
-
-@dataclass
-class Launch:
-    lines: list[list[str]]  # the command's words, grouped as they are printed
-    notes: list[str] = field(default_factory=list)
-    preparation: list[list[str]] = field(default_factory=list)  # commands to run once, beforehand
-
-    def add(self, *words: object) -> None:
-        self.lines.append([str(word) for word in words])
-
-    def add_loading(self, cell: Deployment) -> None:
-        """The flags that vLLM and SGLang spell alike."""
-        if cell.target.revision:
-            self.add("--revision", cell.target.revision)
-        if cell.dtype:
-            self.add("--dtype", cell.dtype)
-        if cell.trust_remote_code or cell.option("trust_remote_code"):
-            self.add("--trust-remote-code")
+from harness.export.launch import Launch, Site
 
 
 class Server(ABC):
     name: str
     version: str  # whose flags these are
+    program: tuple[str, ...]
+    port: int
     methods: Mapping[str, str]  # its name for each of our strategies
     trees = "drafts only chains"
     quantises = False
@@ -56,10 +40,32 @@ class Server(ABC):
             return f"{self.name} cannot open {cell.drafter.path}. Give its folder as strategy.path."
         return None
 
-    def nearest(self, tree: TreeSize) -> TreeSize:
-        """The tree itself if the server has it, or else the most similar one that it has."""
-        return TreeSize.chain(tree.depth)
+    def nearest(self, cell: Deployment) -> TreeSize:
+        """The cell's tree if the server has it, or else the most similar one that it has."""
+        return TreeSize.chain(cell.tree.depth)
+
+    def launch(self, cell: Deployment, site: Site) -> Launch:
+        """Serve the cell's target, with its drafter and its tree."""
+        site = replace(site, dtype=site.dtype or cell.dtype, program=site.program or self.program)
+        launch = self.serve(cell, site)
+        launch.add_set("--host", site.host)
+        launch.add("--port", site.port or self.port)
+        if not cell.is_plain:
+            self.speculate(launch, cell, site)
+        return launch
 
     @abstractmethod
-    def launch(self, cell: Deployment) -> Launch:
-        """Serve the cell's target, with its drafter and its tree."""
+    def serve(self, cell: Deployment, site: Site) -> Launch:
+        """The command for the target alone."""
+
+    @abstractmethod
+    def speculate(self, launch: Launch, cell: Deployment, site: Site) -> None:
+        """Add the drafter and the tree."""
+
+
+def add_loading(launch: Launch, cell: Deployment, site: Site) -> None:
+    """The flags that vLLM and SGLang spell alike."""
+    launch.add_set("--revision", cell.target.revision)
+    launch.add_set("--dtype", site.dtype)
+    if cell.trust_remote_code or cell.option("trust_remote_code"):
+        launch.add("--trust-remote-code")

@@ -4,7 +4,8 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from harness.export.deployments import Deployment, TreeSize
-from harness.export.server import Launch, Server
+from harness.export.launch import Launch, Site
+from harness.export.server import Server, add_loading
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -13,21 +14,27 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 class SGLang(Server):
     name = "SGLang"
     version = "commit 0078525"
+    program = ("python", "-m", "sglang.launch_server")
+    port = 30000
     methods = MappingProxyType({"draft": "STANDALONE", "ngram": "NGRAM", "eagle3": "EAGLE3"})
     trees = "drafts only chains and dynamic trees"
 
-    def nearest(self, tree: TreeSize) -> TreeSize:
+    def nearest(self, cell: Deployment) -> TreeSize:
+        tree = cell.tree
         if tree.kind != "other":
             return tree
         candidates = tree.width + (tree.depth - 1) * tree.width**2
         return replace(tree, kind="dynamic", nodes=min(tree.nodes, candidates))
 
-    def launch(self, cell: Deployment) -> Launch:
-        launch, tree = Launch([["python", "-m", "sglang.launch_server"]]), cell.tree
+    def serve(self, cell: Deployment, site: Site) -> Launch:
+        launch = Launch([[*site.program]])
         launch.add("--model-path", cell.target.argument)
-        launch.add_loading(cell)
-        if cell.is_plain:
-            return launch
+        add_loading(launch, cell, site)
+        launch.add_set("--context-length", site.context)
+        return launch
+
+    def speculate(self, launch: Launch, cell: Deployment, site: Site) -> None:
+        tree = cell.tree
         if cell.is_capped:
             launch.add("--max-running-requests", cell.facts.batch_size)
         launch.add("--speculative-algorithm", self.methods[cell.strategy])
@@ -47,7 +54,6 @@ class SGLang(Server):
         )
         if cell.strategy == "eagle3":
             launch.notes += _eagle3_notes(cell)
-        return launch
 
 
 def _eagle3_notes(cell: Deployment) -> list[str]:

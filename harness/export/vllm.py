@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from harness.export.deployments import Deployment
-from harness.export.server import Launch, Server
+from harness.export.launch import Launch, Site
+from harness.export.server import Server, add_loading
 
 MEDUSA_LAYOUT = "vLLM reads Medusa heads only in its own layout, with model_type medusa"
 
@@ -14,6 +15,8 @@ MEDUSA_LAYOUT = "vLLM reads Medusa heads only in its own layout, with model_type
 class VLLM(Server):
     name = "vLLM"
     version = "commit 001cd45"
+    program = ("vllm",)
+    port = 8000
     methods = MappingProxyType(
         {"draft": "draft_model", "ngram": "ngram", "medusa": "medusa", "eagle3": "eagle3"}
     )
@@ -40,11 +43,13 @@ class VLLM(Server):
                 )
         return None
 
-    def launch(self, cell: Deployment) -> Launch:
-        launch = Launch([["vllm", "serve", cell.target.argument]])
-        launch.add_loading(cell)
-        if cell.is_plain:
-            return launch
+    def serve(self, cell: Deployment, site: Site) -> Launch:
+        launch = Launch([[*site.program, "serve", cell.target.argument]])
+        add_loading(launch, cell, site)
+        launch.add_set("--max-model-len", site.context)
+        return launch
+
+    def speculate(self, launch: Launch, cell: Deployment, site: Site) -> None:
         config: dict[str, Any] = {
             "method": self.methods[cell.strategy],
             "num_speculative_tokens": cell.tree.depth,
@@ -63,7 +68,6 @@ class VLLM(Server):
         if cell.strategy == "medusa" and not cell.drafter.config:
             launch.notes.append(f"{MEDUSA_LAYOUT}. These are not on this machine, so check theirs.")
         launch.add("--speculative-config", json.dumps(config))
-        return launch
 
 
 def _ranges(schedule: Sequence[Deployment]) -> list[list[int]]:

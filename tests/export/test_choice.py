@@ -9,6 +9,8 @@ from tests.analysis import synthetic
 
 CAPS = {"--max-num-seqs", "--max-running-requests", "--parallel"}
 
+PLAIN = ["vllm", "serve", "org/target", "--dtype", "float32", "--port", "8000"]
+
 
 def speculation(words):
     if "--speculative-config" not in words:
@@ -40,7 +42,7 @@ def test_each_setting_gets_a_command_and_plain_decoding_may_win(run, export):
     run.chain("eagle3-b1", 2, 3).chain("eagle3-b8", 0.8, 3, batch_size=8)
     (small, large), comments = export("vllm")
     assert speculation(small) == ("eagle3", 3)
-    assert large == ["vllm", "serve", "org/target"]
+    assert large == PLAIN
     assert "Plain decoding wins. The nearest is eagle3-b8 (0.80x)" in comments
     assert "Plain decoding is faster" in export("vllm", "--cell", "eagle3-b8")[1]
     assert export("vllm", "--cell", "baseline-b8")[0] == [large]
@@ -190,7 +192,7 @@ def test_drafting_stops_beyond_the_largest_planned_batch(run, export):
 
 def test_a_plan_in_which_nothing_pays_is_one_plain_command(run, export):
     run.chain("ngram", 0.9, 3).plan(("another", 1, 3, 3, 1.1, "ngram"), ("another", 4, 1, 1, 0.8, None))
-    assert export("vllm")[0] == [["vllm", "serve", "org/target"]]
+    assert export("vllm")[0] == [PLAIN]
 
 
 def test_medusa_keeps_one_length(run, export):

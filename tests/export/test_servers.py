@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-VLLM = ["vllm", "serve", "org/target", "--max-num-seqs", "1"]
-SGLANG = "python -m sglang.launch_server --model-path org/target --max-running-requests 1"
-LLAMA = "llama-server --model target.gguf --parallel 1"
+VLLM = ["vllm", "serve", "org/target", "--dtype", "float32", "--port", "8000", "--max-num-seqs", "1"]
+SGLANG = (
+    "python -m sglang.launch_server --model-path org/target --dtype float32 --port 30000 "
+    "--max-running-requests 1"
+)
+LLAMA = "llama-server --model target-f32.gguf --parallel 1 --port 8080"
 
 
 def checkpoint(name, tensors=(), **config):
@@ -64,11 +67,13 @@ def test_llama_cpp_names_the_files_that_its_comments_make(run, export):
     [words], comments = export("llama.cpp")
     assert " ".join(words) == (
         f"{LLAMA} --spec-type draft-eagle3 --spec-draft-n-max 3 "
-        "--spec-draft-model drafter-eagle3.gguf --spec-draft-p-min 0"
+        "--spec-draft-model drafter-eagle3-f32.gguf --spec-draft-p-min 0"
     )
     assert "hf download org/target --local-dir target" in comments
-    assert "convert_hf_to_gguf.py target --outtype auto --outfile target.gguf" in comments
-    assert "drafter-eagle3 --target-model-dir target --outtype auto --outfile drafter-eagle3.gguf" in comments
+    assert "convert_hf_to_gguf.py target --outtype f32 --outfile target-f32.gguf" in comments
+    assert (
+        "drafter-eagle3 --target-model-dir target --outtype f32 --outfile drafter-eagle3-f32.gguf" in comments
+    )
 
 
 def test_llama_cpp_matches_no_more_tokens_than_it_drafts(run, export):
@@ -83,8 +88,8 @@ def test_llama_cpp_matches_no_more_tokens_than_it_drafts(run, export):
 def test_only_llama_cpp_quantises_a_self_drafter(run, export, refusal):
     run.chain("draft", 2, 3, drafter="org/target", options={"quantize": "int8"})
     [words], comments = export("llama.cpp")
-    assert words[words.index("--spec-draft-model") + 1] == "target-Q8_0.gguf"
-    assert "llama-quantize target.gguf target-Q8_0.gguf Q8_0" in comments
+    assert words[words.index("--spec-draft-model") + 1] == "target-f32-Q8_0.gguf"
+    assert "llama-quantize target-f32.gguf target-f32-Q8_0.gguf Q8_0" in comments
     for server in ("vllm", "sglang"):
         assert "strategy.quantize=int8" in refusal(server, "--cell", "draft")
 
