@@ -17,6 +17,7 @@ from harness.analysis.frames import Frames
 from harness.analysis.plan import read_plan
 from harness.analysis.terminal import summary_text
 from harness.errors import UserError
+from harness.garbage import without_collection
 
 Folder = str | os.PathLike[str]
 LEADING = (
@@ -41,6 +42,7 @@ class Results(Frames):
         return notebook_view(self)
 
 
+@without_collection()
 def load(*folders: Folder | Iterable[Folder]) -> Results:
     """Open one run or several, finished or not. With several, a cell is named `run/cell`."""
     given = [one for item in folders for one in ([item] if isinstance(item, str | os.PathLike) else item)]

@@ -22,6 +22,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from harness.errors import UserError
+from harness.garbage import without_collection
 
 FORMAT_VERSION = 2
 CHECKSUMS = "SHA256SUMS"  # of a cell's other files, as `sha256sum` writes them. The first release wrote none.
@@ -176,6 +177,7 @@ SCHEMAS = {name: pa.schema([(f.name, _ARROW[f.type]) for f in fields(row)]) for 
 _FACTS = TypeAdapter(CellFacts)
 
 
+@without_collection()
 def write_cell(output_dir: str | Path, record: CellRecord) -> Path:
     """Store a cell, whole or not at all, in place of any of the same name."""
     if not CELL_NAME.fullmatch(record.facts.cell):

@@ -1,6 +1,5 @@
 """Replaying the round as CUDA graphs, one for each bucket of batch size and length."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from harness.engine.round import Judge, Round, Ruling
 from harness.engine.tree import Draft
+from harness.garbage import without_collection
 
 SHORTEST_BUCKET = 256
 
@@ -22,17 +22,6 @@ Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """One for all graphs, since the allocator reuses memory only on the stream that first took it."""
     return torch.cuda.Stream(device)
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

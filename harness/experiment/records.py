@@ -13,6 +13,7 @@ from harness.engine import Completion
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
 from harness.experiment.lossless import LosslessVerdict
+from harness.garbage import without_collection
 
 SAMPLES = 3  # conversations whose text is kept token by token, for the report
 SLICES = 32  # the most into which a request's decoding is cut, for resampling over time
@@ -35,6 +36,7 @@ def all_notes(parts: Parts, own: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*parts.target.notes, *parts.job.workload.notes, *parts.prompts.notes, *own]))
 
 
+@without_collection()
 def measured(
     parts: Parts,
     result: Measurement,

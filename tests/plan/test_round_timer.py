@@ -8,7 +8,7 @@ import torch
 from harness.engine import Sampling
 from harness.engine.model import Model
 from harness.plan.round_timer import PLAIN, Point, RoundTimer, Setting, Subject
-from strategies.ngram import NGramIndex
+from strategies.ngram_index import NGramIndex
 from tests.engine.test_graphs import ON_GPU, models, record  # noqa: F401
 from tests.tiny import PROMPTS
 
@@ -78,8 +78,13 @@ def test_no_round_is_timed_eagerly_in_silence(build):
 
 
 def test_an_index_is_built_before_each_drafted_round_and_never_in_it(build, monkeypatch):
-    timer, built, init = build("ngram"), [], NGramIndex.__init__
-    monkeypatch.setattr(NGramIndex, "__init__", lambda self, *sizes: built.append(init(self, *sizes)))
+    timer, built, write = build("ngram"), [], NGramIndex.write
+
+    def counting(self, slots, starts, *rest):
+        built.extend(slots[starts == 0])
+        write(self, slots, starts, *rest)
+
+    monkeypatch.setattr(NGramIndex, "write", counting)
     for _ in range(2):
         visit(timer, Setting(3, 20), POINTS)
     visit(timer, Setting(3, 20), [PLAIN])

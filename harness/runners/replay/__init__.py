@@ -8,12 +8,12 @@ from typing import Any, Literal
 from harness.config import Cell
 from harness.config.sweep import baseline_of
 from harness.engine import Completion, Drafter, Engine, Model, Request, Shape
-from harness.engine.graphs import without_collection
 from harness.engine.scheduler import FollowUp
 from harness.engine.verifier import choose_rule
 from harness.errors import IncompatibleError, UserError
 from harness.experiment.inputs import reads_answers
 from harness.experiment.loader import Parts
+from harness.garbage import without_collection
 from harness.runners import StepResult
 from harness.runners.engine import EngineRunner
 from harness.runners.replay.answers import TargetAnswers
@@ -80,7 +80,6 @@ class ReplayRunner(EngineRunner):
 
         steps = super().steps(map(self._answered, requests), next_turn)
         while True:
-            # A round's many short-lived lists would set off collections that walk all of torch's objects.
             with without_collection():
                 step = next(steps, None)
             if step is None:
