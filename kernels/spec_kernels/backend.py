@@ -15,12 +15,16 @@ from spec_kernels import (
     expert_matmul,
     filter_logits,
     greedy_verify,
+    keep_conv,
+    keep_scan,
     launch,
     rms_norm,
     rope_store,
     sampled_verify,
     silu_mul,
     tree_attention,
+    tree_conv,
+    tree_scan,
 )
 
 P = ParamSpec("P")
@@ -75,6 +79,10 @@ class Backend:
         self.filter_logits = self._route("filter_logits", filter_logits.twin, filter_logits.launch)
         self.choose_children = self._route("choose_children", choose_children.twin, choose_children.launch)
         self.expert_matmul = self._route("expert_matmul", expert_matmul.twin, expert_matmul.launch)
+        self.tree_conv = tree_conv.twin
+        self.tree_scan = tree_scan.twin
+        self.keep_conv = keep_conv.twin
+        self.keep_scan = keep_scan.twin
 
     def rope_attention(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *args: Any, **options: Any
