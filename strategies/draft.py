@@ -10,13 +10,18 @@ from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.engine.attention import chain_layout
 from harness.engine.checkpoint import WEIGHTS, read_config
 from harness.engine.loading import adopt, read_model
+from harness.engine.recurrent import HybridCache
+from harness.engine.round import prompt_chunks
 from harness.errors import IncompatibleError, UserError
 from harness.sources import local_path
 from strategies.quantize import check_scheme, quantize_linears
 
 
 class DraftModel(Drafter):
-    """Its cache holds every committed token and the root, so a tree of depth K costs K passes."""
+    """Its cache holds every committed token and the root, so a tree of depth K costs K passes.
+
+    Recurrent layers fold the committed tokens, and hold the root as a record: entry 0 of the next tree.
+    """
 
     samples = True
     capturable = True
@@ -48,28 +53,51 @@ class DraftModel(Drafter):
     def allocate(self, slots: int, capacity: int) -> None:
         self._cache = self.model.new_cache(slots, capacity)
         self._root_scores = torch.zeros(slots, 1, self.target.vocab_size, device=self.target.device)
+        if self._cache.recurrent:  # A later turn may make it read some of them again.
+            self._texts = torch.zeros(slots, capacity, dtype=torch.long, device=self.target.device)
 
     def observe(self, commit: Commit) -> None:
-        if commit.entries is None:
-            tokens = torch.cat([commit.tokens[:, :1], commit.next_tokens], 1)
-            starts, bound = commit.starts, commit.bound
-        else:
+        cache, slots = self._cache, commit.slots
+        if cache.recurrent:
+            places = commit.starts[:, None] + torch.arange(commit.tokens.shape[1], device=slots.device)
+            self._texts[slots[:, None], places] = commit.tokens
+        if commit.entries is not None:
             # Every accepted node but the last had a child, so it was expanded and is in the cache already.
             accepted = commit.counts - 1
-            self._cache.keep(
-                self.model.backend, commit.slots, commit.starts, commit.entries, (accepted - 1).clamp(min=0)
-            )
+            last = accepted - 1 if cache.recurrent else (accepted - 1).clamp(min=0)
+            cache.keep(self.model.backend, slots, commit.starts, commit.entries, last)
             tokens = torch.cat([commit.last(commit.tokens), commit.last(commit.next_tokens)], 1)
-            starts, bound = commit.starts + accepted, commit.bound + commit.tokens.shape[1]
-        layout = chain_layout(commit.slots, starts, tokens.shape[1], bound)
-        logits, _ = self.model.score(self._known(tokens), layout, self._cache, last_only=True)
-        self._root_scores[commit.slots] = self._scores(logits)
+            self._read(tokens, slots, commit.starts + accepted, commit.bound + commit.tokens.shape[1])
+        elif isinstance(cache, HybridCache):
+            for row, (slot, start) in enumerate(zip(slots.tolist(), commit.starts.tolist(), strict=True)):
+                self._resume(cache, slot, start, commit.next_tokens[row], commit.resume_at)
+        else:
+            tokens = torch.cat([commit.tokens[:, :1], commit.next_tokens], 1)
+            self._read(tokens, slots, commit.starts, commit.bound)
 
     def rank(self, frontier: Frontier) -> Ranking:
         if frontier.depth == 0:
             return Ranking(self._root_scores[frontier.layout.slots])
-        logits, _ = self.model.score(self._known(frontier.tokens), frontier.layout, self._cache)
+        logits, _ = self.model.score(self._known(frontier.tokens), frontier.layout, self._cache, final=0)
         return Ranking(self._scores(logits))
+
+    def _read(self, tokens: Tensor, slots: Tensor, starts: Tensor, bound: int) -> None:
+        """A pass over committed tokens, and the root after them."""
+        size = tokens.shape[1]
+        layout = chain_layout(slots, starts, size, bound)
+        logits, _ = self.model.score(self._known(tokens), layout, self._cache, last_only=True, final=size - 1)
+        self._root_scores[slots] = self._scores(logits)
+
+    def _resume(self, cache: HybridCache, slot: int, start: int, following: Tensor, resume_at: int) -> None:
+        """Read a chunk of a prompt. Unless the state stands at its start, go back as far as that takes."""
+        text = torch.cat([self._texts[slot, : start + 1], following])[None]
+        if not start or cache.lengths[slot] != start:
+            start = cache.resumable(slot, start)
+            cache.rewind(slot, start)
+        for begin, end in prompt_chunks(start, text.shape[1] - 1, text.device, resume_at):
+            self._read(text[:, begin : end + 1], text.new_tensor([slot]), text.new_tensor([begin]), begin)
+            if end == resume_at:
+                cache.snapshot(slot, end)
 
     def _known(self, tokens: Tensor) -> Tensor:
         """Two models with one tokenizer may pad their embeddings to different sizes."""

@@ -24,14 +24,15 @@ def passes(model: BenchModel, options: Options) -> Findings:
     contexts = [each for each in CONTEXTS[target.device.type] if each + max(NODES) <= target.context_limit]
     if not contexts:
         raise UserError(f"{model.name} has too short a context for this section. Leave it out of --sections.")
-    cache = target.new_cache(1, max(contexts) + max(NODES))
+    cache = target.new_cache(1, max(contexts) + max(NODES), max(NODES))
     for keys, values in cache.layers.values():  # Untouched zeros would all be one page, always in the cache.
         keys.normal_(), values.normal_()
     slot, watches = torch.zeros(1, dtype=torch.long, device=target.device), {}
     for context in contexts:
         for nodes in NODES:
             tokens = torch.arange(nodes, device=target.device)[None]
-            work = partial(target.score, tokens, chain_layout(slot, slot + context, nodes, context), cache)
+            layout = chain_layout(slot, slot + context, nodes, context)
+            work = partial(target.score, tokens, layout, cache, final=int(nodes == 1))  # as in a round
             watches[_name(context, nodes)] = stopwatch(work, target.device)
     engine = Engine(target, max_length=SHORT + 2)
     engine.place(slot + SHORT, slot, live=False)

@@ -9,7 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from harness.engine.cache import Geometry, KVCache
-from spec_kernels import Backend, Layout, store_kv
+from harness.engine.recurrent import Convolutions, Footprint, HybridCache, Part, Recurrence
+from spec_kernels import Backend, Layout
 
 IMPLEMENTATION = "specsweep"
 EXAMINING = "specsweep_examining"
@@ -25,12 +26,17 @@ class Step:
     backend: Backend
     cache: KVCache
     layout: Layout
+    final: int = 0  # as `Model.score` takes it
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """Store k and v, then attend under the tree. All are [B, N, heads, head size]."""
-        k_cache, v_cache = self.cache.layers[layer]
-        store_kv(k, v, k_cache, v_cache, self.layout)
-        return self.backend.tree_attention(q, k_cache, v_cache, self.layout, **options)
+        return self.cache.stage(self.backend, layer, self.layout, self.final, q, k, v, **options)
+
+    def mix(self, layer: int, kind: type[Recurrence], *inputs: Any, **options: Any) -> Tensor:
+        """A layer's convolution or scan."""
+        assert isinstance(self.cache, HybridCache)
+        return self.cache.parts[layer, kind].stage(
+            self.backend, layer, self.layout, self.final, *inputs, **options
+        )
 
 
 @dataclass
@@ -38,6 +44,7 @@ class DryRun:
     """Stands in for a `Step` once, to learn what each layer stores, and what it asks beyond our attention."""
 
     layers: dict[int, Geometry] = field(default_factory=dict)
+    footprints: dict[Part, Footprint] = field(default_factory=dict)
     windows: dict[int, int | None] = field(default_factory=dict)
     mask_windows: dict[int, int | None] = field(default_factory=dict)  # the window or chunk of its mask
     own_masks: dict[int, Tensor] = field(default_factory=dict)  # those that the model's own code made
@@ -51,6 +58,10 @@ class DryRun:
         self.calls += 1
         self.drops_queries |= q.shape[1] < k.shape[1]
         return q.new_zeros(*q.shape[:3], v.shape[3])
+
+    def mix(self, layer: int, kind: type[Recurrence], *inputs: Any, **options: Any) -> Tensor:
+        self.footprints[layer, kind] = kind.footprint(*inputs)
+        return inputs[0 if kind is Convolutions else 2].contiguous()  # x or v, whose shape the output has
 
 
 def attention(

@@ -12,7 +12,11 @@ from harness.errors import IncompatibleError
 UNLIMITED = 2**31
 POSITIONS = ("max_position_embeddings", "max_target_positions")
 # Arguments by which a layer selects keys. While there are no more keys than it may select, it takes them all.
-SELECTIONS = {"indices": ("index_topk",), "block_indices": ("index_topk_blocks", "index_block_size")}
+# Each has the spellings of that number in a config, as factors.
+SELECTIONS = {
+    "indices": [("index_topk",), ("indexer_budget",)],
+    "block_indices": [("index_topk_blocks", "index_block_size")],
+}
 # A mask that a layer builds for itself can't be examined, so any of these is taken to bound it.
 WINDOWS = ("sliding_window", "attention_chunk_size", "keep_window_size", "index_topk")
 
@@ -54,10 +58,11 @@ def _rope_cuts(config: Any) -> Iterator[tuple[int | None, str]]:
 
 def _cuts(config: Any, run: DryRun, path: str) -> Iterator[tuple[int | None, str]]:
     for name in sorted(run.ignored):
-        sizes = [getattr(config, key, 0) for key in SELECTIONS.get(name, ())]
-        if not sizes or not all(sizes):
+        given = [keys for keys in SELECTIONS.get(name, ()) if all(getattr(config, key, 0) for key in keys)]
+        if not given:
             raise _unsupported(path, f"an argument, {name}")
-        yield math.prod(sizes), f"its sparse attention ({' times '.join(SELECTIONS[name])})"
+        budget = math.prod(getattr(config, key) for key in given[0])
+        yield budget, f"its sparse attention ({' times '.join(given[0])})"
     for layer, window in run.mask_windows.items():
         if window != run.windows[layer]:
             cause = "attention chunks or a sliding window that only its masks express"

@@ -26,6 +26,7 @@ class Commit:
     features: Tensor  # [B, P, taps * hidden size]: the target's states at `tokens`
     entries: Tensor | None  # [B, P]: `Draft.entries` along the accepted path; None for a prompt
     bound: int  # at least every start
+    resume_at: int = 0  # for a prompt: the position from which a next turn is expected to start
 
     def last(self, values: Tensor) -> Tensor:
         """The last real position of values [B, P, ...], as [B, 1, ...]."""

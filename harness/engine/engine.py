@@ -137,7 +137,8 @@ class Engine:
     def prefill(self, slot: int, request: Request, start: int) -> Sequence[int]:
         """Put a request in a slot that already holds its first `start` tokens. Returns what that emits."""
         key = self.sampling.key(request.prompt_id, request.turn)
-        return [self.round.prefill(slot, request.prompt_ids, start, key)]
+        resume_at = len(request.prompt_ids) if request.resume_at is None else request.resume_at
+        return [self.round.prefill(slot, request.prompt_ids, start, key, resume_at)]
 
     def advance(self, slots: Sequence[int], bound: int) -> list[Outcome]:
         """One round, with its one read back."""

@@ -11,6 +11,7 @@ from harness.engine.checkpoint import check_encoding, check_files, read_json
 from harness.engine.fusion import fuse
 from harness.engine.generation import declared_stops, generation_notes, special_tokens
 from harness.engine.linear import auto_dtype, prepare
+from harness.engine.mixers import UnsupportedLayerError
 from harness.engine.model import Model
 from harness.engine.probe import Probe, cannot_roll_back
 from harness.errors import IncompatibleError, UserError
@@ -70,6 +71,8 @@ def adopt(
         # Quantised layers round their inputs, whatever the dtype around them.
         quantised = quantised or bool(getattr(module.config, "quantization_config", None))
         probe.check(model, torch.bfloat16 if quantised else dtype)
+    except UnsupportedLayerError as error:
+        raise cannot_roll_back(path, str(error)) from error
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         raise cannot_roll_back(path, f"it fails under our attention ({error!r})") from error
     model.notes += generation_notes(module, path, tokenizer)

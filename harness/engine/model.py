@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from harness.engine import mixers
 from harness.engine.attention import EXAMINING, IMPLEMENTATION, DryRun, Step, chain_layout
 from harness.engine.cache import KVCache
 from harness.engine.context import exact_limit
 from harness.engine.generation import stop_tokens
+from harness.engine.recurrent import HybridCache
 from harness.engine.reference import Blueprint, Reference, jittered, spans
 from harness.errors import IncompatibleError
 from spec_kernels import Backend, Layout
@@ -48,11 +50,12 @@ class Model:
         self.config = module.config.get_text_config()
         self.eos_ids = stop_tokens(module, tokenizer)
         self._blueprint = Blueprint(module)
+        mixers.attach(module)
 
         ids = torch.arange(2, device=device)[None]
         run, logits = self._dry_run(ids, EXAMINING, logits_to_keep=ids[0])
         self._drops_queries = self._dry_run(ids, IMPLEMENTATION, logits_to_keep=1)[0].drops_queries
-        self.geometry, self.attention_calls = run.layers, run.calls
+        self.geometry, self.attention_calls, self.footprints = run.layers, run.calls, run.footprints
         self.vocab_size: int = logits.shape[-1]
         self.hidden_size: int = self.config.hidden_size
         self.layer_count: int = self.config.num_hidden_layers
@@ -60,14 +63,21 @@ class Model:
 
     def reference(self) -> Reference:
         """This model with its own attention, masks, cache and unfused layers, on the same weights."""
-        return Reference(self._blueprint.build(self.module), self.dtype, self.eos_ids, self.context_limit)
+        module = self._blueprint.build(self.module)
+        return Reference(module, self.dtype, self.eos_ids, self.context_limit, takes_chunks=True)
 
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
+    def new_cache(self, slots: int, capacity: int, nodes: int = 0) -> KVCache:
+        """Recurrent layers start with records for a root and `nodes`. A larger pass makes room for itself."""
+        if self.footprints:
+            return HybridCache(
+                self.geometry, self.footprints, slots, capacity, nodes + 1, self.dtype, self.device
+            )
         return KVCache(self.geometry, slots, capacity, self.dtype, self.device)
 
-    def cache_bytes(self, slots: int, length: int) -> int:
+    def cache_bytes(self, slots: int, length: int, nodes: int = 0) -> int:
         per_token = sum(g.heads * (g.key_size + g.value_size) for g in self.geometry.values())
-        return slots * length * per_token * self.dtype.itemsize
+        recurrent = sum(footprint.size(nodes + 1) for footprint in self.footprints.values())
+        return slots * (length * per_token * self.dtype.itemsize + recurrent)
 
     def score(
         self,
@@ -76,13 +86,22 @@ class Model:
         cache: KVCache,
         taps: Sequence[int] = (),
         last_only: bool = False,
+        final: int | None = None,
     ) -> Scores:
-        """One pass over tokens [B, N]. With `last_only`, logits are [B, 1, V]."""
+        """One pass over tokens [B, N]. With `last_only`, logits are [B, 1, V].
+
+        Recurrent layers must be told which tokens stay. The first `final` of a chain do, and the next one
+        becomes entry 0. Others stay if `cache.keep` is given them.
+        """
+        step = Step(self.backend, cache, layout, final or 0)
         states: dict[int, Tensor] = {}
         keep: int | Tensor = int(last_only)
         if last_only and self._drops_queries:  # Given an index, Gemma 4 runs every row through every layer.
             keep = tokens.new_full((1,), tokens.shape[1] - 1)
         with ExitStack() as hooks:
+            if self.footprints:
+                self._advance(cache, layout, final)
+                hooks.enter_context(mixers.serving(step))
             for tap in taps:
                 hooks.enter_context(self._hook(tap, states.__setitem__))
             logits = self.module(
@@ -91,7 +110,7 @@ class Model:
                 position_ids=layout.positions.clamp(max=self.context_limit - 1),
                 use_cache=False,
                 logits_to_keep=keep,
-                step=Step(self.backend, cache, layout),
+                step=step,
             ).logits
         if any(state.shape[:-1] != tokens.shape for state in states.values()):
             raise IncompatibleError(
@@ -108,7 +127,9 @@ class Model:
         for begin, end in spans(len(ids), start, SCORING_CHUNK):
             with torch.inference_mode():
                 layout = chain_layout(slot, slot + begin, end - begin, begin)
-                logits, features = self.score(tokens[:, begin:end], layout, cache, taps, begin < start)
+                logits, features = self.score(
+                    tokens[:, begin:end], layout, cache, taps, begin < start, final=end - begin
+                )
             yield Scores(logits[:, :0] if begin < start else logits, features)
 
     def logits(self, ids: Sequence[int], start: int, jitter: int = 0) -> Iterator[Tensor]:
@@ -116,12 +137,26 @@ class Model:
         chunks = (logits[0].float() for logits, _ in self.passes(ids[:-1], start - 1) if logits.shape[1])
         return jittered(chunks, self.module, jitter)
 
+    def _advance(self, cache: KVCache, layout: Layout, final: int | None) -> None:
+        """A caller that gives no `final` may count on attention, where a length alone says what stays."""
+        if not isinstance(cache, HybridCache) or (
+            final is None and not torch.equal(cache.lengths[layout.slots], layout.lengths)
+        ):
+            raise IncompatibleError(
+                f"{self.path} has recurrent layers, and this pass does not start where their state stands. "
+                "Take its cache from Model.new_cache, give Model.score `final` or call cache.keep for every "
+                "token that stays, and begin a request with cache.rewind(slot, 0)."
+            )
+        if final:
+            cache.lengths[layout.slots] = layout.lengths + final
+
     @torch.inference_mode()
     def _dry_run(self, ids: Tensor, attention: str, logits_to_keep: int | Tensor) -> tuple[DryRun, Tensor]:
         """Switches the module to `attention` for good. The tokens `ids` are also their positions."""
         self.module.config._attn_implementation, run = attention, DryRun()
         options = {"use_cache": False, "logits_to_keep": logits_to_keep, "step": run}
-        return run, self.module(input_ids=ids, position_ids=ids, **options).logits
+        with mixers.serving(run):
+            return run, self.module(input_ids=ids, position_ids=ids, **options).logits
 
     def _hook(self, tap: int, keep: Callable[[int, Tensor], None]) -> Any:
         """Tap b is the residual stream entering block b; the layer count is the last block's output."""

@@ -1,6 +1,6 @@
 """Whether a model can be decoded under a tree is decided by trying it.
 
-Recurrent and hybrid models run under our attention without an error and give wrong logits.
+A layer that mixes tokens in some way that we don't know raises no error, and gives wrong logits.
 """
 
 from contextlib import ExitStack
@@ -21,6 +21,7 @@ PARENTS = (-1, 0, 0, 1, 2)
 PATH = (0, 2, 4)
 # Of the logits' spread. Rounding stays well under these; a node that sees a sibling does not.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+STATELESS = ("mlp", "moe")  # among a config's layer_types: a whole block that mixes no tokens
 MOST_EXCUSED = 5  # times the tolerance. Beyond it, noise would hide such a node.
 
 
@@ -47,28 +48,42 @@ class Probe:
         if model.context_limit < len(self.ids):
             needs = f"{model.path} needs a context of at least {len(self.ids)} tokens."
             raise IncompatibleError(" ".join([*model.notes[:1], needs]))
-        if len(model.geometry) < model.layer_count:
+        if _uncovered(model):
             raise cannot_roll_back(
-                model.path, "some of its layers don't use transformers' attention interface"
+                model.path, "some of its layers use neither transformers' attention interface nor its scans"
             )
         if model.attention_calls > len(model.geometry):
             raise cannot_roll_back(model.path, "some of its layers attend more than once in a pass")
         if not self._counts_from_zero:  # as RoBERTa, whose error 16-bit rounding can hide
             raise cannot_roll_back(model.path, "it numbers its positions in its own way")
-        slot = torch.zeros(1, dtype=torch.long, device=model.device)
-        cache = model.new_cache(1, PREFIX + len(PARENTS))
-        model.score(self.prefix, chain_layout(slot, slot, PREFIX, 0), cache)
-        mask, depths = ancestry(slot.new_tensor([PARENTS]))
-        tree = model.score(self.nodes, Layout(slot, slot + PREFIX, mask, depths, PREFIX), cache).logits
-        cache.keep(model.backend, slot, slot + PREFIX, slot.new_tensor([PATH]), slot + len(PATH) - 1)
-        length = PREFIX + len(PATH)
-        after = model.score(self.after, chain_layout(slot, slot + length, 1, length), cache).logits
-        found = torch.cat([tree[0, PATH, :], after[0]]).float()
+        if model.footprints and not _keeps_rows_apart(model):
+            raise cannot_roll_back(
+                model.path,
+                "its own code mixes the rows of a one-token batch (as Falcon-H1's does with mamba_rms_norm, "
+                "in older versions of transformers)",
+            )
+        found = self._walk(model)
         error, allowed = self._error(found), TOLERANCE[precision]
         if not (error <= allowed or (error <= MOST_EXCUSED * allowed and self._is_noise(model, error))):
             raise cannot_roll_back(
                 model.path, f"its logits under a tree are not its plain ones ({error:.1%} off)"
             )
+
+    def _walk(self, model: Model) -> Tensor:
+        """The logits along the path. Recurrent layers get another request beside it, which must not leak."""
+        rows = 2 if model.footprints else 1
+        slots = torch.arange(rows, device=model.device).flip(0)
+        prefix, nodes, after = (
+            torch.cat([ids, ids // 2])[:rows] for ids in (self.prefix, self.nodes, self.after)
+        )
+        cache, zero = model.new_cache(rows, PREFIX + len(PARENTS), len(PARENTS)), torch.zeros_like(slots)
+        model.score(prefix, chain_layout(slots, zero, PREFIX, 0), cache, final=PREFIX)
+        mask, depths = ancestry(slots.new_tensor([PARENTS] * rows))
+        tree = model.score(nodes, Layout(slots, zero + PREFIX, mask, depths, PREFIX), cache).logits
+        cache.keep(model.backend, slots, zero + PREFIX, slots.new_tensor([PATH] * rows), zero + len(PATH) - 1)
+        length = PREFIX + len(PATH)
+        last = model.score(after, chain_layout(slots, zero + length, 1, length), cache, final=1).logits
+        return torch.cat([tree[0, PATH, :], last[0]]).float()
 
     def _error(self, logits: Tensor) -> float:
         return float((logits - self.expected).std() / self.expected.std().clamp(min=1e-12))
@@ -81,6 +96,24 @@ class Probe:
             for jitter in range(NOISE_PASSES + 1)
         )
         return error <= NOISE_MARGIN * max(self._error(self.expected + other - plain) for other in others)
+
+
+def _uncovered(model: Model) -> bool:
+    """Whether some layer may mix tokens without us."""
+    kinds = getattr(model.config, "layer_types", None) or ()
+    covered = {*model.geometry, *(layer for layer, _ in model.footprints)}
+    return len(covered) + sum(kind in STATELESS for kind in kinds) < model.layer_count
+
+
+def _keeps_rows_apart(model: Model) -> bool:
+    """A layer that squeezes away an axis of length 1 broadcasts the rows against each other."""
+    ids = torch.zeros(2, 1, dtype=torch.long, device=model.device)
+    try:
+        return model.reference().module(input_ids=ids, use_cache=False).logits.shape[:2] == ids.shape
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
 
 
 def _plain_pass(module: nn.Module, **inputs: Tensor) -> tuple[Tensor, list[Any]]:
@@ -98,8 +131,8 @@ def _plain_pass(module: nn.Module, **inputs: Tensor) -> tuple[Tensor, list[Any]]
 
 def cannot_roll_back(path: str, symptom: str) -> IncompatibleError:
     return IncompatibleError(
-        f"{path} can't score a tree and roll back: {symptom}. Recurrent and hybrid models, and models with "
-        "their own attention code, keep state that we can't undo. Choose an attention-only model."
+        f"{path} can't score a tree and roll back: {symptom}. We run transformers' attention, short "
+        "convolutions, the gated delta rule and Mamba-2. Choose a model made of these (see docs/models.md)."
     )
 
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -32,6 +32,7 @@ class Reference:
     dtype: torch.dtype
     eos_ids: frozenset[int]
     context_limit: int
+    takes_chunks: bool = field(default=False, kw_only=True)  # known of every layer that the engine runs
 
     def logits(self, ids: Sequence[int], start: int, jitter: int = 0) -> Iterator[Tensor]:
         """As `Model.logits`."""
@@ -44,10 +45,13 @@ class Reference:
         cache = None
         chunks = spans(len(ids), start, max(1, min(MAX_ROWS, MAX_SCORES // len(ids))))
         layers = getattr(self.module.config.get_text_config(), "layer_types", None) or ()
-        if RECURRENT.intersection(layers):  # Mamba carries its state into single tokens only.
+        recurrent = not RECURRENT.isdisjoint(layers)
+        if recurrent and not self.takes_chunks:  # Mamba-1 carries its state into single tokens only.
             chunks = pairwise([0, *range(max(1, start), len(ids) + 1)])
         for begin, end in chunks:
-            options = {name: cache, "logits_to_keep": int(begin < start)}
+            options: dict[str, Any] = {name: cache, "logits_to_keep": int(begin < start)}
+            if recurrent and "position_ids" in accepted:  # Bamba leaves the counting to `generate`.
+                options["position_ids"] = torch.arange(begin, end, device=tokens.device)[None]
             with torch.inference_mode():
                 output = self.module(input_ids=tokens[:, begin:end], use_cache=True, **options)
             cache = getattr(output, name)

@@ -15,6 +15,9 @@ class Request:
     max_new_tokens: int
     turn: int = 0
     ignore_eos: bool = False
+    # How many of the prompt's tokens a next turn is expected to reuse: 0 if none follows, None for all.
+    # Recurrent layers can resume only where they were told to.
+    resume_at: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

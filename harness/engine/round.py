@@ -1,6 +1,7 @@
 """The round: propose, score, verify, keep, commit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Round:
     ) -> None:
         self.target, self.drafter, self.shape = target, drafter, shape
         self.verify, self.clock = verifier, clock
-        self.cache = cache or target.new_cache(slots, max_length + shape.nodes + 1)
+        self.cache = cache or target.new_cache(slots, max_length + shape.nodes + 1, shape.nodes)
         drafter.allocate(slots, drafter_capacity(shape, max_length))
         self.lengths, self.roots, self.keys, self.live = (
             torch.zeros(slots, dtype=torch.long, device=target.device) for _ in range(4)
@@ -103,17 +104,19 @@ class Round:
     def judge(self, slots: Tensor, draft: Draft, bound: int) -> Ruling:
         """The target scores every node, the verifier picks a path, and the cache keeps it."""
         lengths = self.lengths[slots]
+        # Triton goes by the full size, so that a warm-up compiles whatever a later round runs.
+        nodes = self.shape.nodes if self.target.backend.uses_triton else draft.tokens.shape[1] - 1
         with self.clock("target"):
             mask, depths = draft.sight or ancestry(draft.parents, self.shape.depth)
             layout = Layout(slots, lengths, mask, depths, bound)
             logits, features = self.target.score(
-                draft.tokens.clamp(min=0), layout, self.cache, self.drafter.taps
+                draft.tokens.clamp(min=0), layout, self.cache, self.drafter.taps, final=int(not nodes)
             )
         with self.clock("verify"):
             verdict = self.verify(logits, draft, self.shape.depth, self.keys[slots], lengths)
             finite = logits.amax((1, 2)).isfinite()
-        # Under two nodes the path is in place. Triton goes by the full size, so a warm-up compiles this.
-        if (self.shape.nodes if self.target.backend.uses_triton else draft.tokens.shape[1] - 1) >= 2:
+        # A lone root was final. Under two nodes, a path's keys and values are already in place.
+        if nodes >= (1 if self.cache.recurrent else 2):
             with self.clock("cache"):
                 self.cache.keep(self.target.backend, slots, lengths, verdict.path, verdict.accepted)
         return Ruling(verdict, features, finite)
@@ -133,34 +136,49 @@ class Round:
         self.lengths[slots] = lengths + (accepted + 1) * self.live[slots]
         self.roots[slots] = bonus
 
-    def prefill(self, slot: int, prompt: Sequence[int], start: int, key: int) -> int:
-        """Run `prompt[start:]` through the target and the drafter in chunks, and return the first token."""
+    def prefill(self, slot: int, prompt: Sequence[int], start: int, key: int, resume_at: int = 0) -> int:
+        """Run `prompt[start:]` through the target and the drafter in chunks, and return the first token.
+
+        Recurrent layers may have to start earlier. They take a snapshot after `resume_at` tokens.
+        """
+        start = self.cache.resumable(slot, start)
+        self.cache.rewind(slot, start)
         ids = self.lengths.new_tensor([[*prompt, ABSENT]])
         slots, keys = ids.new_tensor([slot]), ids.new_tensor([key])
-        chunk = PREFILL_CHUNK.get(self.target.device.type, 512)
-        for begin in range(start, len(prompt), chunk):
-            end = min(begin + chunk, len(prompt))
+        pause = resume_at if self.cache.recurrent else 0
+        for begin, end in prompt_chunks(start, len(prompt), self.target.device, pause):
             tokens, starts = ids[:, begin:end], ids.new_tensor([begin])
             layout = chain_layout(slots, starts, end - begin, begin)
             logits, features = self.target.score(
-                tokens, layout, self.cache, self.drafter.taps, last_only=True
+                tokens, layout, self.cache, self.drafter.taps, last_only=True, final=end - begin
             )
+            if end == resume_at:
+                self.cache.snapshot(slot, end)
             if end == len(prompt):
                 if not logits.amax().isfinite():
                     raise non_finite(self.target)
                 root = Draft.chain(tokens[:, -1], tokens[:, :0])
                 ids[:, -1] = self.verify(logits, root, 0, keys, ids.new_tensor([end - 1])).bonus
-            counts = ids.new_tensor([end - begin])
+            counts, following = ids.new_tensor([end - begin]), ids[:, begin + 1 : end + 1]
             self.drafter.observe(
-                Commit(slots, starts, counts, tokens, ids[:, begin + 1 : end + 1], features, None, begin)
+                Commit(slots, starts, counts, tokens, following, features, None, begin, resume_at)
             )
         self.lengths[slot], self.roots[slot] = len(prompt), ids[0, -1]
         self.keys[slot], self.live[slot] = key, 1
         return int(ids[0, -1])
 
     def release(self, slot: int) -> None:
-        """Pin a free slot at its first token, where it can pad a captured batch without ever growing."""
+        """Pin a free slot at its first token, where it can pad a captured batch without ever growing.
+
+        Its recurrent state moves on there, which is harmless: a request starts from a snapshot or from zero.
+        """
         self.lengths[slot], self.live[slot] = 1, 0
+
+
+def prompt_chunks(start: int, end: int, device: torch.device, pause: int = 0) -> Iterator[tuple[int, int]]:
+    """The passes over a prompt from `start` on. One of them ends at `pause`, if that lies within."""
+    edges = {*range(start, end, PREFILL_CHUNK.get(device.type, 512)), end}
+    return pairwise(sorted(edges | {pause} if start < pause < end else edges))
 
 
 def drafter_capacity(shape: Shape, max_length: int) -> int:

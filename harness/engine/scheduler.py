@@ -81,7 +81,8 @@ class Scheduler:
         self._check(request)
         prompt = request.prompt_ids
         # A drafter's entry may pair a position with the token after it, so the last shared one runs again.
-        start = max(0, _shared_length(prompt, self._cached.get(slot, [])) - 1) if reuse else 0
+        start = max(0, shared_length(prompt, self._cached.get(slot, [])) - 1) if reuse else 0
+        start = engine.round.cache.resumable(slot, start)
         began = now(engine.target.device)
         first = engine.prefill(slot, request, start)
         completion = Completion(request, slot, start, now(engine.target.device) - began)
@@ -169,6 +170,6 @@ class Scheduler:
             raise UserError(f"Prompt {request.prompt_id} needs an engine with max_length={needed} or more.")
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

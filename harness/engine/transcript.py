@@ -7,7 +7,7 @@ from torch import Tensor
 
 from harness.engine.drafter import Commit, Drafter
 from harness.engine.model import Model
-from harness.engine.round import PREFILL_CHUNK
+from harness.engine.round import prompt_chunks
 
 
 def tapped_states(target: Model, ids: Sequence[int], taps: Sequence[int]) -> Tensor:
@@ -19,9 +19,8 @@ def tapped_states(target: Model, ids: Sequence[int], taps: Sequence[int]) -> Ten
 
 def commit_prompt(drafter: Drafter, slot: int, ids: Sequence[int], features: Tensor, start: int = 0) -> None:
     """Tell a drafter of a prompt from `start` on, and of its first output token, as prefill does."""
-    tokens, chunk = torch.tensor([ids], device=features.device), PREFILL_CHUNK.get(features.device.type, 512)
-    for begin in range(start, len(features), chunk):
-        end = min(begin + chunk, len(features))
+    tokens = torch.tensor([ids], device=features.device)
+    for begin, end in prompt_chunks(start, len(features), features.device):
         slots, starts, counts = tokens.new_tensor([[slot], [begin], [end - begin]])
         own, following = tokens[:, begin:end], tokens[:, begin + 1 : end + 1]
         drafter.observe(Commit(slots, starts, counts, own, following, features[None, begin:end], None, begin))

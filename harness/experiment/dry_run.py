@@ -69,8 +69,8 @@ def _warm_up(loader: Loader, job: Job, baseline: Job) -> CellForecast:
     target, prompts = own.parts.target, own.parts.prompts
     cache = None
     if isinstance(target, Model):
-        nodes = job.shape.nodes if job.shape else 0
-        cache = target.cache_bytes(cell.batch_size, len(group.members) * (prompts.max_length + 1) + nodes)
+        trees = [job.shape.nodes if job.shape else 0, *[0] * (len(group.members) - 1)]
+        cache = sum(target.cache_bytes(cell.batch_size, prompts.max_length + 1 + n, n) for n in trees)
     remarks = " ".join(records.all_notes(own.parts, own.runner.notes))
     total = own.meter.peak + sum(other.meter.held for other in others)
     return CellForecast(job.name, "runs", remarks, f"{prompts.count} of {prompts.total}", cache, total)

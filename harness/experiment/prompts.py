@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from harness.config import Cell
 from harness.engine import Completion, Request
-from harness.engine.scheduler import FollowUp
+from harness.engine.scheduler import FollowUp, shared_length
 from harness.errors import IncompatibleError
 from harness.workloads import Conversation, Prompter, Workload
 from harness.workloads.chat_template import TemplateRefusalError
 from harness.workloads.remarks import listed
 
 RESPELLING = 8  # the tokens that an answer may gain when the template takes it back
+SEAM = 2  # the last shared token runs again, and the one before may merge with an answer's first
 RECENT = 128  # requests whose ids are kept, because cells that take turns ask for the same ones
 
 
@@ -143,4 +144,13 @@ class Prompts:
         return min(conversation.logged.limit or most, most) if conversation.logged else most
 
     def _request(self, conversation: Conversation, ids: list[int], turn: int) -> Request:
-        return Request(conversation.prompt_id, ids, self._limit(conversation), turn, self._cell.ignore_eos)
+        id_, limit = conversation.prompt_id, self._limit(conversation)
+        resume_at = max(0, len(ids) - self._suffix - SEAM) if turn + 1 < self._turns[id_] else 0
+        return Request(id_, ids, limit, turn, self._cell.ignore_eos, resume_at)
+
+    @cached_property
+    def _suffix(self) -> int:
+        """How many of a prompt's last tokens the next turn's lacks, such as the opening of its reasoning."""
+        id_ = next(id_ for id_, turns in self._turns.items() if turns > 1)
+        first, second = self._first_ids(id_), self._prompter.encode(self.conversations[id_], [[]])
+        return len(first) - shared_length(first, second)

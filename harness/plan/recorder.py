@@ -126,7 +126,7 @@ def _measure_what_fits(
     timer: RoundTimer | None
     while reaches:
         largest, nodes = Setting(max(reaches), max(lengths)), max(each.most for each in reaches.values())
-        cache = target.cache_bytes(largest.batch_size, largest.context + depth + nodes)
+        cache = target.cache_bytes(largest.batch_size, largest.context + depth + nodes, nodes)
         try:
             if fits(2 * cache, target.device):  # the target's and the drafter's
                 timer = RoundTimer(subject, largest, Point(depth, nodes))

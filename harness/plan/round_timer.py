@@ -94,7 +94,7 @@ class RoundTimer:
         self._longest = max(1, min(largest.context, target.context_limit - growth))
         self._max_length = self._longest + growth
         with torch.inference_mode():
-            self._cache = target.new_cache(self._slots, self._max_length + deepest.nodes + 1)
+            self._cache = target.new_cache(self._slots, self._max_length + deepest.nodes + 1, deepest.nodes)
         graphed = target.device.type == "cuda" and subject.cell.cuda_graphs
         self._capture = capture or (CudaCapture() if graphed else None)
         self._free, self._full = _Free(target, subject.text), _Full(subject.drafter)

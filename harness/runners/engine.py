@@ -86,7 +86,7 @@ class EngineRunner(Runner):
 
     def _engine(self, drafter: Drafter | None, slots: int, length: int, **options: Any) -> Engine:
         target, job = self.parts.target, self.parts.job
-        if not fits(target.cache_bytes(slots, length), target.device):
+        if not fits(target.cache_bytes(slots, length, job.shape.nodes if job.shape else 0), target.device):
             raise MemoryError
         return self.build(
             target, drafter, job.shape, self.parts.sampling, job.cell.verify, slots, length, **options

@@ -29,19 +29,7 @@ ARCHITECTURES = {
     "gpt2": NO_GQA,
     "gpt_neox": NO_GQA,
 }
-STATEFUL = {
-    "qwen3_next": {
-        "layer_types": ["linear_attention", "full_attention"],
-        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "moe_intermediate_size"], 8),
-        **dict.fromkeys(
-            ["linear_num_key_heads", "linear_num_value_heads", "num_experts", "num_experts_per_tok"], 2
-        ),
-    },
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"intermediate_size": ...},
-    "bloom": NO_GQA,
-    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
-}
+STATEFUL = {"mamba": {"intermediate_size": ...}, "bloom": NO_GQA}
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
