@@ -9,11 +9,12 @@ from torch.nn import functional as F
 from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.engine.attention import chain_layout
 from harness.engine.checkpoint import WEIGHTS, read_config
-from harness.engine.loading import adopt, read_model
+from harness.engine.loading import adopt, draft_source, read_model
 from harness.engine.recurrent import HybridCache
 from harness.engine.round import prompt_chunks
 from harness.errors import IncompatibleError, UserError
 from harness.sources import local_path
+from strategies.layout import check_strategy
 from strategies.quantize import check_scheme, quantize_linears
 
 
@@ -28,12 +29,18 @@ class DraftModel(Drafter):
     replayable = True
 
     def __init__(
-        self, target: Model, path: str, quantize: str | None = None, trust_remote_code: bool = False
+        self,
+        target: Model,
+        path: str,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
+        with_adapter: bool = True,
     ) -> None:
         super().__init__(target)
         check_scheme(quantize)
+        source, self.notes = draft_source(path, target, with_adapter)
         module, tokenizer, revision = read_model(
-            path, target.dtype, target.device, trust_remote_code=trust_remote_code
+            path, target.dtype, target.device, trust_remote_code=trust_remote_code, **source
         )
         _check_tokenizers(path, tokenizer.get_vocab(), target.tokenizer.get_vocab())
         if quantize:
@@ -47,6 +54,7 @@ class DraftModel(Drafter):
     @staticmethod
     def check_checkpoint(path: str) -> None:
         read_config(path)
+        check_strategy(path, "draft")
         if (folder := local_path(path)).is_dir() and not any(next(folder.glob(p), None) for p in WEIGHTS):
             raise UserError(f"{path} holds no weights. Give the folder or hub id of a whole draft model.")
 

@@ -10,6 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from harness.engine.checkpoint import bundled_drafters, read_config, tensor_files
 from harness.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,50 @@ BOOKKEEPING_KEYS = frozenset(
     {*PreTrainedConfig().to_dict(), "torch_dtype", "auto_map", "use_cache", "specsweep_format"}
     | {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
 )
+# A tensor's name, or a word in a config's `architectures` or types, that only such a drafter has.
+UNBUILT = {
+    "a Gemma 4 assistant, which reads the target's own cache": r"gemma4\w*assistant|pre_projection\.weight",
+    "a P-EAGLE drafter, which drafts several depths in one pass": r"peagle\w*|parallel_drafting|mask_hidden",
+    "an EAGLE-3 drafter of Gemma 4 layers": r"gemma4\w*eagle3\w*",
+}
+# The first that fits is the checkpoint's kind: each has the marks of some later ones too.
+KINDS = {
+    "mtp": ("an MTP layer", r"(eh_proj|pre_fc_norm_embedding|token_layernorm)\.weight"),
+    "eagle3": ("an EAGLE-3 drafter", r"(midlayer|layers\.0)\.hidden_norm\.weight"),
+    "dspark": ("a DSpark drafter", r"(markov_head|confidence_head)\..+"),
+    "dflash": ("a DFlash drafter", r"(hidden_norm|output_norm_enc)\.weight"),
+    "medusa": ("Medusa heads", r"\d+\.\d+\.linear\.weight|blocks\.\d+\.layers\.\d+\.weight"),
+    "eagle": ("an EAGLE-1 or EAGLE-2 drafter", r"^(\w+\.)?(fusion_)?fc\.weight"),
+}
+
+
+def check_strategy(path: str, *accepted: str) -> None:
+    """Names a checkpoint that is another strategy's, or none of ours. Its reader judges any other."""
+    config, names = read_config(path), [WRAPPERS.sub("", name) for name in tensor_files(path)]
+    types = [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
+    words = re.findall(r"\w+", str(types).lower()) + ["parallel_drafting"] * bool(
+        config.get("parallel_drafting")
+    )
+
+    def has(pattern: str, among: Collection[str] = names) -> bool:
+        return any(re.search(rf"(?<![^.])({pattern})$", name) for name in among)
+
+    for what, pattern in UNBUILT.items():
+        if has(pattern, [*names, *words]):
+            raise UserError(f"{path} is {what}. specsweep doesn't implement those. Use another drafter.")
+    fitting = [kind for kind, (_, pattern) in KINDS.items() if has(pattern)]
+    kinds = [kind for kind in fitting if kind in ("mtp", "medusa")]  # which a whole model may hold as well
+    bundled = tuple(bundled_drafters(names))
+    rest = [name for name in names if not name.startswith(bundled)]
+    if fitting and not kinds:
+        kinds = fitting[:1]
+    elif has(r"(\w*embed\w*|wte)\.weight", rest) and has(r"(layers|h)\.0\.\w+\..+", rest):
+        kinds.append("draft")
+    if kinds and not set(kinds) & set(accepted):
+        what = KINDS[kinds[0]][0] if kinds[0] in KINDS else "a whole model"
+        raise UserError(
+            f"{path} holds {what}, which strategy={accepted[0]} can't read. Use strategy={kinds[0]}."
+        )
 
 
 def rename(

@@ -42,13 +42,13 @@ def settings(cells: Sequence[Mapping[str, Any]]) -> list[str]:
     # A cell that never ran may not know its dtype or its prompts, but its baseline does.
     known = [cell if cell["status"] == "ok" else by_name.get(cell["baseline"], cell) for cell in cells]
     runners = {(cell["runner"], cell["runner_options"]) for cell in known}
-    known = [{**cell, **_runner_keys(cell, runners)} for cell in known]
+    known = [{**cell, **_runner_keys(cell, runners), **_model_keys(cell)} for cell in known]
     measured = [cell for cell in known if cell["status"] == "ok"]
     # What a runner has none of, such as a backend, tells nothing apart.
     varied = [key for key in SETTING if len({cell[key] for cell in measured} - {None}) > 1]
     # The prompts' hash follows from the dataset and the seed, so it is named only where nothing else differs.
     keys = [key for key in varied if key != "dataset_hash" or key in _telling(measured, varied)]
-    keys += sorted({key for cell in known for key in cell if key.startswith("runner.")})
+    keys += sorted({key for cell in known for key in cell if key.startswith(("model.", "runner."))})
     return [", ".join(_pair(key, cell[key]) for key in keys if cell.get(key) is not None) for cell in known]
 
 
@@ -122,6 +122,11 @@ def _runner_keys(cell: Mapping[str, Any], runners: set[tuple[str, str]]) -> dict
     others = [json.loads(options) for runner, options in runners if runner == cell["runner"]]
     own = json.loads(cell["runner_options"])
     return {f"runner.{key}": value for key, value in own.items() if _telling(others, [key])}
+
+
+def _model_keys(cell: Mapping[str, Any]) -> dict[str, Any]:
+    """Always named: the target is not what its path says."""
+    return {f"model.{key}": value for key, value in json.loads(cell["model_options"]).items()}
 
 
 def _shape(cell: Mapping[str, Any]) -> str:

@@ -59,9 +59,10 @@ def gated_cells(results: Results) -> list[GatedCell]:
     for cell, name in zip(summary.to_dict("records"), full_labels(summary), strict=True):
         sampled = cell["temperature"] > 0
         # The weights' revision, so that a target is the same wherever its folder is.
-        revision = results.manifests[cell["run"]].get("models", {}).get(cell["model"])
+        revisions = results.manifests[cell["run"]].get("models", {})
         setting = {
-            "target": revision or cell["model"],
+            "target": revisions.get(cell["model"]) or cell["model"],
+            **{key: revisions.get(value, value) for key, value in json.loads(cell["model_options"]).items()},
             "dataset": cell["dataset_hash"] or cell["dataset"],
             **{key: cell[key] for key in ("dtype", "temperature", "max_new_tokens", "ignore_eos")},
             "top_k": cell["top_k"] if sampled else 0,

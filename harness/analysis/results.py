@@ -95,6 +95,7 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
                 "notes": "\n".join(facts.notes),
                 "overrides": shlex.join(facts.overrides),
                 "options": json.dumps(facts.options, sort_keys=True),
+                "model_options": json.dumps(facts.model_options, sort_keys=True),
                 "runner_options": json.dumps(facts.runner_options, sort_keys=True),
             }
             cells.append(asdict(facts) | flattened | origin)

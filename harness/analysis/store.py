@@ -43,6 +43,7 @@ class CellFacts:
     tree_width: int | None = None
     tree_paths: Sequence[Sequence[int]] | None = None  # None for a dynamic tree
     model: str = ""
+    model_options: Mapping[str, Any] = field(default_factory=dict)  # {"adapter": "my/lora"}
     drafter: str | None = None
     dataset: str = ""
     dataset_hash: str | None = None

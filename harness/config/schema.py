@@ -29,6 +29,18 @@ class ModelConfig:
     trust_remote_code: StrictBool = False
     chat_template: Text | None = None  # Jinja, in place of the tokenizer's own
     drafters: Mapping[str, Text | None] = field(default_factory=dict)
+    adapter: Text | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keys in use that make the target differ from its files. Cells and corpora record them."""
+        return {key: value for key in ("adapter",) if (value := getattr(self, key))}
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments for `load_model`."""
+        stored = {key: getattr(self, key) for key in ("path", "dtype", "revision", "trust_remote_code")}
+        return stored | self.options
 
 
 @dataclass(frozen=True, config=CLOSED)

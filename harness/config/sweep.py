@@ -165,7 +165,7 @@ def leave_preset(model: dict[str, Any], preset: dict[str, Any], given: set[str])
     """With another target, drop what the preset says about its own, unless the user said it too."""
     if model.get("path") == preset.get("path") or "path" not in preset:
         return
-    own = {key: preset.get(key) for key in ("revision", "chat_template", "trust_remote_code")}
+    own = {key: preset.get(key) for key in ("revision", "chat_template", "trust_remote_code", "adapter")}
     drafters = model.get("drafters"), preset.get("drafters", {}), "model.drafters"
     for values, defaults, prefix in ((model, own, "model"), drafters):
         for key, default in defaults.items():

@@ -1,8 +1,9 @@
 """Checking a checkpoint's files, and reading them whole or not at all."""
 
 import json
+import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -24,6 +25,12 @@ ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin
 # transformers takes a generation config that it can't parse for an absent one.
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
 OLD_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "vocab.json")
+# A checkpoint may hold a drafter in the target's shards: under a prefix of its own, or as one more block.
+BUNDLED = re.compile(
+    r"medusa_head\.|(model\.)?(language_model\.)?mtp(_layers)?\.|.*\.layers\.\d+\.(?=eh_proj\.)"
+)
+# Drafters beside a target's weights, and in no index. Quantising tools leave an MTP layer so.
+SIDE_FILES = ("*mtp*.safetensors", "medusa_lm_head.pt", "medusa_lm_head.safetensors")
 MAX_CHECKSUMMED = 2**32  # bytes: more than any drafter's head, and less than a large model's shard
 MAX_NESTING = 50  # Published files use about six levels. Copying a config overflows the stack at hundreds.
 
@@ -38,19 +45,23 @@ def check_files(path: str, revision: str | None = None) -> None:
     folder = locate(path, revision)
     if adapter := [name for name in ADAPTER_FILES if (folder / name).exists()]:
         raise UserError(
-            f"{path} holds a LoRA or other adapter ({adapter[0]}), which specsweep does not apply. Merge it "
-            "into its base model with peft's merge_and_unload() and give the saved result, or give a folder "
-            "without the adapter to measure the base model."
+            f"{path} holds a LoRA or other adapter ({adapter[0]}), and no whole model alone. Give "
+            "it as model.adapter, with a folder without it as model.path, or save the result of peft's "
+            "merge_and_unload() and give that."
         )
-    for name in (*SETTINGS, *OLD_SETTINGS):
-        if (folder / name).exists():
-            read_json(folder / name)
+    check_json(folder)
     for file in _weight_files(folder):
         if file.exists():
             _check_weights(file)
         elif not revision_of(folder):
             raise UserError(f"{path} lacks {file.name}, one of its files of weights. Download it again.")
     return None
+
+
+def check_json(folder: Path) -> None:
+    for name in (*SETTINGS, *OLD_SETTINGS):
+        if (folder / name).exists():
+            read_json(folder / name)
 
 
 def check_encoding(folder: Path) -> None:
@@ -62,8 +73,8 @@ def check_encoding(folder: Path) -> None:
             )
 
 
-def read_config(path: str) -> dict[str, Any]:
-    config = read_json(locate(path) / "config.json")
+def read_config(path: str, revision: str | None = None) -> dict[str, Any]:
+    config = read_json(locate(path, revision) / "config.json")
     if (version := config.get("specsweep_format", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has specsweep_format {version!r}, and this release reads up to {FORMAT_VERSION}. "
@@ -86,8 +97,34 @@ def read_tensors(path: str, names: Sequence[str] = MODEL_FILES, prefix: str = ""
             folder = locate(path, files=shards)
             return _select({k: v for shard in shards for k, v in _read_file(folder / shard).items()}, prefix)
     raise UserError(
-        f"{path} holds none of {', '.join(names)}. Give the folder or hub id of a trained drafter."
+        f"{path} holds none of {', '.join(names)}. Give the folder or hub id that has the trained weights."
     )
+
+
+def tensor_files(path: str, revision: str | None = None) -> dict[str, str]:
+    """The name of the file that holds each tensor. No shard is fetched or opened."""
+    for name in MODEL_FILES:
+        folder = locate(path, revision, [name, f"{name}.index.json", *SIDE_FILES])
+        if (folder / name).exists() or (folder / f"{name}.index.json").exists():
+            break
+    whole, index = folder / name, folder / f"{name}.index.json"
+    listed = _weight_map(index) if index.exists() and not whole.exists() else {}
+    files = [file for pattern in (*SIDE_FILES, name) for file in sorted(folder.glob(pattern))]
+    unlisted = (file for file in files if file.name not in listed.values())
+    return {key: file.name for file in unlisted for key in _read_file(file, "meta")} | listed
+
+
+def read_some(path: str, wanted: Callable[[str], Any], revision: str | None = None) -> dict[str, Tensor]:
+    """The tensors whose names are `wanted`. Only their shards are fetched."""
+    places = {name: file for name, file in tensor_files(path, revision).items() if wanted(name)}
+    shards = sorted(set(places.values()))
+    folder = locate(path, revision, shards)
+    return {k: v for shard in shards for k, v in _read_file(folder / shard).items() if places.get(k) == shard}
+
+
+def bundled_drafters(names: Iterable[str]) -> set[str]:
+    """The prefixes of the tensors, among a target's, that are a drafter's."""
+    return {found[0] for name in names if (found := BUNDLED.match(name))}
 
 
 def assign(module: nn.Module, tensors: Mapping[str, Tensor], path: str) -> None:
@@ -181,11 +218,12 @@ def _check_nesting(content: Any) -> None:
         raise RecursionError
 
 
-def _read_file(file: Path) -> dict[str, Tensor]:
+def _read_file(file: Path, device: str = "cpu") -> dict[str, Tensor]:
+    """A safetensors file is mapped, so its values cost nothing until they are used."""
     try:
         if file.suffix == ".safetensors":
             return load_file(file)
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
+        tensors = torch.load(file, map_location=device, weights_only=True)
         if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
             raise UnpicklingError("it is no flat mapping from names to tensors")
         return tensors

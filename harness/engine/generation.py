@@ -59,7 +59,7 @@ def generation_notes(module: Any, path: str, tokenizer: Any) -> list[str]:
         for key, value in sorted(module.generation_config.to_diff_dict().items())
         if key not in HARMLESS and not _is_neutral(key, value)
     }
-    notes = []
+    notes = [*getattr(module, "loading_notes", ())]  # from `read_model`
     if unused := ", ".join(text for key, text in settings.items() if key not in REPLACED):
         notes.append(f"These generation settings of {path} are not applied, to any cell: {unused}.")
     if replaced := ", ".join(text for key, text in settings.items() if key in REPLACED):

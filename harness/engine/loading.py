@@ -1,26 +1,25 @@
 """From a hub id or a folder to a checked `Model`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from harness.engine.checkpoint import check_encoding, check_files, read_json
+from harness.engine.adapter import Adapter
+from harness.engine.checkpoint import bundled_drafters, check_encoding, check_files, read_json
 from harness.engine.fusion import fuse
 from harness.engine.generation import declared_stops, generation_notes, special_tokens
 from harness.engine.linear import auto_dtype, prepare
 from harness.engine.mixers import UnsupportedLayerError
 from harness.engine.model import Model
+from harness.engine.multimodal import auto_class, keep_language_model, text_only_notes
 from harness.engine.probe import Probe, cannot_roll_back
 from harness.errors import IncompatibleError, UserError
 from harness.sources import PROCESSOR_TEMPLATE, local_path, locate, revision_of
 from spec_kernels import Backend
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# A merged checkpoint holds its drafter in the target's shards. The drafter's reader accounts for these.
-BUNDLED_DRAFTERS = ("medusa_head.",)
 
 
 def load_model(
@@ -30,6 +29,7 @@ def load_model(
     backend: str = "auto",
     revision: str | None = None,
     trust_remote_code: bool = False,
+    adapter: str | None = None,
 ) -> Model:
     """Load any causal LM that transformers knows, or refuse it with the reason."""
     if dtype != "auto" and dtype not in DTYPES:
@@ -39,8 +39,30 @@ def load_model(
         kernels = Backend(backend, where)
     except ValueError as error:
         raise UserError(str(error)) from error
-    module, tokenizer, commit = read_model(path, DTYPES.get(dtype), where, revision, trust_remote_code)
-    return adopt(module, tokenizer, DTYPES.get(dtype), where, kernels, path, commit)
+    module, tokenizer, commit = read_model(
+        path, DTYPES.get(dtype), where, revision, trust_remote_code, adapter
+    )
+    model = adopt(module, tokenizer, DTYPES.get(dtype), where, kernels, path, commit)
+    model.adapter = adapter
+    return model
+
+
+def draft_source(path: str, target: Any, with_adapter: bool) -> tuple[dict[str, Any], list[str]]:
+    """Arguments for `read_model`, and notes. At the target's own path, a draft model is a copy of it.
+
+    `target` has a `path`, a `revision` and an `adapter`.
+    """
+    if local_path(path).resolve() != local_path(target.path).resolve():
+        return {}, []
+    source = {"revision": target.revision, "adapter": target.adapter if with_adapter else None}
+    if not target.adapter:
+        return source, []
+    if not with_adapter:
+        return source, ["The draft model is the target's base model, without its adapter."]
+    return source, [
+        "The draft model is a copy of the target, with its adapter. "
+        "Add +strategy.with_adapter=false to draft with the base model."
+    ]
 
 
 def adopt(
@@ -100,8 +122,13 @@ def read_model(
     device: torch.device,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    adapter: str | None = None,
 ) -> tuple[Any, Any, str | None]:
-    """The module as stored, ready for `adopt` to cast to `dtype`; its tokenizer; and their hub commit."""
+    """The module as stored, ready for `adopt` to cast to `dtype`; its tokenizer; and their hub commit.
+
+    The module's `loading_notes` say how it differs from its files.
+    """
+    tuning = Adapter(adapter) if adapter else None
     folder = locate(path, revision)
     check_files(str(folder) if revision_of(folder) else path)
     check_encoding(folder)
@@ -109,20 +136,19 @@ def read_model(
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
-        tokenizer = read_tokenizer(path, folder, source)
+        tokenizer = read_tokenizer(path, folder, source, tuning)
+        notes, auto = text_only_notes(config, path), auto_class(config, bool(tuning and tuning.is_multimodal))
         if getattr(config, "quantization_config", None):
-            if find_spec("accelerate") is None:
-                raise UserError(
-                    f"{path} is quantised, which needs accelerate and the rest of specsweep's `quantised` "
-                    "extra. Run: pip install -e '.[quantised]'"
-                )
             source["device_map"] = device
         else:
-            config.dtype = None  # Believe the tensors: a config that says 16 bits would round float32 ones.
+            # Believe the tensors: a config that says 16 bits would round float32 ones.
+            config.dtype = config.get_text_config().dtype = None
         source |= {"config": config, "attn_implementation": "eager", "output_loading_info": True}
-        module, report = AutoModelForCausalLM.from_pretrained(name, dtype="auto", **source)
-        if (dtype or auto_dtype(module.dtype, device)) == torch.float32 and _has_rounded_constants(module):
-            module, report = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **source)
+        module, report = auto.from_pretrained(name, dtype="auto", **source)
+        # Merging into 16-bit weights would round much of an adapter away.
+        rounds = _has_rounded_constants(module) or (tuning and module.dtype != torch.float32)
+        if rounds and (dtype or auto_dtype(module.dtype, device)) == torch.float32:
+            module, report = auto.from_pretrained(name, dtype=torch.float32, **source)
         _add_stops(module.generation_config, read_json(folder / "config.json"), tokenizer)
     except (torch.OutOfMemoryError, MemoryError, UserError):
         raise
@@ -131,18 +157,28 @@ def read_model(
             f"Can't load {path}: {type(error).__name__}: {error}\nIt must hold a whole transformers causal "
             "LM and its tokenizer. If a file is damaged, download it again."
         ) from error
-    unknown = [key for key in report["unexpected_keys"] if not key.startswith(BUNDLED_DRAFTERS)]
-    for problem, names in (("lacks", report["missing_keys"]), ("has unknown", unknown)):
-        if names:
+    if tuning:
+        notes += tuning.merge(module, path)
+    # A bundled drafter's reader accounts for its tensors.
+    unused = (*keep_language_model(module), *bundled_drafters(report["unexpected_keys"]))
+    for problem, keys in (("lacks", report["missing_keys"]), ("has unknown", report["unexpected_keys"])):
+        if names := [key for key in keys if not key.startswith(unused)]:
             raise UserError(
                 f"{path} {problem} tensors for a {type(module).__name__}: {', '.join(sorted(names)[:5])}. "
                 "Check that the path is a causal LM, and that config.json belongs to these weights."
             )
+    module.loading_notes = notes
     return module, tokenizer, revision_of(folder)
 
 
-def read_tokenizer(path: str, folder: Path, source: dict[str, Any]) -> Any:
-    """`folder` is where `locate` finds `path`."""
+def read_tokenizer(path: str, folder: Path, source: dict[str, Any], adapter: Adapter | None = None) -> Any:
+    """`folder` is where `locate` finds `path`. An adapter's own tokenizer comes first."""
+    if adapter and (own := adapter.tokenizer_folder):
+        tokenizer = read_tokenizer(str(own), own, source | {"revision": None})
+        tokenizer.chat_template = (
+            tokenizer.chat_template or read_tokenizer(path, folder, source).chat_template
+        )
+        return tokenizer
     tokenizer = AutoTokenizer.from_pretrained(folder if local_path(path).is_dir() else path, **source)
     if len(tokenizer) <= len(special_tokens(tokenizer)):  # Many classes load without their files.
         raise UserError(f"{path} holds no tokenizer. Copy its files from the base model.")

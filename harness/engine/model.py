@@ -34,6 +34,9 @@ class Model:
     `module` must already compute in `dtype` on the backend's device. It is switched to our attention.
     """
 
+    adapter: str | None = None
+    """The one that is merged into its weights."""
+
     def __init__(
         self,
         module: Any,

@@ -29,8 +29,12 @@ class Inputs:
         return self._workload(dataset, cell.seed, reads_answers(cell))
 
     def weights(self, cell: Cell) -> list[tuple[str, str]]:
-        """The path and revision of the target, and then of any drafter."""
-        sources = (cell.model.path, cell.model.revision), (cell.drafter_path, None)
+        """The path and revision of the target, and then of any adapter and drafter."""
+        sources = (
+            (cell.model.path, cell.model.revision),
+            (cell.model.adapter, None),
+            (cell.drafter_path, None),
+        )
         return [(path, self._revision(path, revision)) for path, revision in sources if path]
 
     def fingerprint(self, cell: Cell) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from harness.config import Cell
 from harness.config.sweep import Sweep, baseline_of
 from harness.engine import Shape
+from harness.engine.adapter import Adapter
 from harness.engine.checkpoint import check_files
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import plugins
@@ -26,7 +27,7 @@ class Job:
     baseline: str  # the name of its baseline
     shape: Shape | None
     workload: Workload
-    revisions: dict[str, str]  # of the target and the drafter, by path
+    revisions: dict[str, str]  # of the target, its adapter and the drafter, by path
     fingerprint: str
     alpha: float  # its share of FALSE_ALARMS
     obstacle: str | None
@@ -53,6 +54,8 @@ def make_jobs(sweep: Sweep, inputs: Inputs | None = None) -> list[Job]:
     for path, revision in dict.fromkeys([*targets, *((cell.drafter_path, None) for cell in cells)]):
         if path:
             check_files(path, revision)
+    for adapter in filter(None, dict.fromkeys(cell.model.adapter for cell in cells)):
+        Adapter(adapter)
     for cell in {(c.strategy.target, c.drafter_path): c for c in cells if c.drafter_path}.values():
         if check := getattr(plugins.resolve(cell.strategy, "strategy"), "check_checkpoint", None):
             check(cell.drafter_path)

@@ -74,7 +74,7 @@ def _scope(key: str, cell: Cell) -> Hashable:
 
 def _part(key: str, value: Any) -> str:
     key = key.rpartition(".")[2]
-    if key in ("path", "file"):
+    if key in ("path", "file", "adapter"):
         value = PurePath(value).name
     text = f"{value:g}" if isinstance(value, float) else str(value)
     if len(text) > 32 or isinstance(value, list | tuple | dict):

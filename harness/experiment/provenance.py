@@ -17,9 +17,10 @@ from typing import Any
 
 import psutil
 
+from harness.config import ModelConfig
 from harness.experiment.dependencies import OURS, Dependencies
 from harness.experiment.hashes import files_under, hash_files, hash_parts
-from harness.sources import local_path, locate, revision_of
+from harness.sources import ADAPTER_CONFIG, local_path, locate, revision_of
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("specsweep", "torch", "transformers", "tokenizers", "triton", "numba", "datasets", "hydra-core")
@@ -33,11 +34,17 @@ def weights_revision(path: str, revision: str | None = None) -> str:
     from_hub = not local_path(path).is_dir() or folder.parent.parent.name.startswith("models--")
     if from_hub and (hub_commit := revision_of(folder)):
         return hub_commit
-    if not (folder / "config.json").exists():
+    if not any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG)):
         return hash_files(files_under(folder))
     # A training run keeps older checkpoints in folders beside the config, so only code counts there.
     files = {*folder.glob("[!.]*"), *files_under(folder, (".py", ".jinja"))}
     return hash_files(filter(Path.is_file, files))
+
+
+def target_revision(model: ModelConfig) -> str:
+    """That of its files, with each option that changes them. An adapter counts by its content."""
+    options = model.options | ({"adapter": weights_revision(model.adapter)} if model.adapter else {})
+    return "+".join([weights_revision(model.path, model.revision), *map(str, options.values())])
 
 
 @cache

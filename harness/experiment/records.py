@@ -143,6 +143,7 @@ def _settings(job: Job) -> CellFacts:
         tree_width=cell.tree.options.get("width") if cell.tree else None,
         tree_paths=shape.paths if shape else None,
         model=cell.model.path,
+        model_options=cell.model.options,
         drafter=cell.drafter_path,
         dataset=job.workload.name,
         dataset_hash=job.workload.digest,

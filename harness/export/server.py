@@ -20,6 +20,11 @@ class Server(ABC):
 
     def obstacle(self, cell: Deployment) -> str | None:
         """Why it cannot run this cell's drafter under any tree."""
+        if adapter := cell.facts.model_options.get("adapter"):
+            return (
+                f"{self.name} does not merge model.adapter={adapter}, and runs an adapter at another speed. "
+                "Save the result of peft's merge_and_unload(), and give that as model.path."
+            )
         if cell.is_plain:
             return None
         if cell.strategy not in self.methods:

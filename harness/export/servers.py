@@ -45,6 +45,7 @@ def _describe(cell: Cell, shape: Any, weights: Mapping[str, str]) -> Deployment:
         tree_width=tree.get("width"),
         tree_paths=shape.paths if shape else None,
         model=cell.model.path,
+        model_options=cell.model.options,
         drafter=cell.drafter_path,
         batch_size=cell.batch_size,
     )

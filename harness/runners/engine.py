@@ -34,10 +34,7 @@ class EngineRunner(Runner):
 
     @classmethod
     def load(cls, cell: Cell) -> Model:
-        model = cell.model
-        return load_model(
-            model.path, model.dtype, cell.device, cell.backend, model.revision, model.trust_remote_code
-        )
+        return load_model(**cell.model.loading, device=cell.device, backend=cell.backend)
 
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         if self.remembers and (drafter := self.parts.new_drafter()):

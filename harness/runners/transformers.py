@@ -16,7 +16,7 @@ from harness.engine.clock import now
 from harness.engine.context import declared_limit, exact_limit
 from harness.engine.generation import generation_notes, stop_tokens
 from harness.engine.linear import auto_dtype
-from harness.engine.loading import DTYPES, choose_device, read_model
+from harness.engine.loading import DTYPES, choose_device, draft_source, read_model
 from harness.engine.probe import non_finite
 from harness.engine.reference import MAX_ROWS, Reference
 from harness.engine.scheduler import FollowUp
@@ -40,8 +40,8 @@ class PlainModel(Reference):
     notes: list[str]
 
     @classmethod
-    def load(cls, path: str, dtype: torch.dtype | None, device: torch.device, *source: Any) -> "PlainModel":
-        module, tokenizer, _ = read_model(path, dtype, device, *source)
+    def load(cls, path: str, dtype: torch.dtype | None, device: torch.device, **source: Any) -> "PlainModel":
+        module, tokenizer, _ = read_model(path, dtype, device, **source)
         module.set_attn_implementation(module.get_correct_attn_implementation(None))
         dtype = dtype or auto_dtype(module.dtype, device)
         if not getattr(module.config, "quantization_config", None):
@@ -130,10 +130,8 @@ class TransformersRunner(Runner):
 
     @classmethod
     def load(cls, cell: Cell) -> PlainModel:
-        model, device = cell.model, choose_device(cell.device)
-        return PlainModel.load(
-            model.path, DTYPES.get(model.dtype), device, model.revision, model.trust_remote_code
-        )
+        loading = cell.model.loading | {"dtype": DTYPES.get(cell.model.dtype)}
+        return PlainModel.load(**loading, device=choose_device(cell.device))
 
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         emitted = 0
@@ -164,8 +162,10 @@ class TransformersRunner(Runner):
             )
 
     def _assistant(self, cell: Cell) -> Any:
-        target, trust = self.parts.target, cell.strategy.options.get("trust_remote_code", False)
-        draft = PlainModel.load(str(cell.drafter_path), target.dtype, target.device, None, trust)
+        target, path, options = self.parts.target, str(cell.drafter_path), cell.strategy.options
+        source, notes = draft_source(path, cell.model, options.get("with_adapter", True))
+        trust = options.get("trust_remote_code", False)
+        draft = PlainModel.load(path, target.dtype, target.device, trust_remote_code=trust, **source)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise IncompatibleError(f"runner=transformers needs {draft.path} to have the target's tokenizer.")
         if (needed := self.parts.prompts.max_length) > draft.context_limit:
@@ -173,7 +173,7 @@ class TransformersRunner(Runner):
                 f"A request may reach {needed} tokens, and {draft.path} has {draft.context_limit} positions. "
                 "runner=transformers can't draft beyond them. Use runner=engine, or shorter requests."
             )
-        self.notes += draft.notes
+        self.notes += notes + draft.notes
         # By default it drafts up to 20 tokens and stops when unsure. The cell asked for a fixed length.
         draft.module.generation_config = GenerationConfig(
             num_assistant_tokens=cell.draft_length,

@@ -25,6 +25,7 @@ def main(argv: Sequence[str]) -> None:
     name = config.strategy.name
     overrides = [
         f"model.path={config.model.path}",
+        *(f"model.{key}={value}" for key, value in config.model.options.items()),
         f"strategy={name}",
         f"strategy.path={config.folder / 'drafter'}",
     ]

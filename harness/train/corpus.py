@@ -12,7 +12,7 @@ from harness.engine import FINAL, Model, Sampling
 from harness.engine.checkpoint import read_json
 from harness.errors import UserError
 from harness.experiment.inputs import digest
-from harness.experiment.provenance import weights_revision
+from harness.experiment.provenance import target_revision
 from harness.train.answers import answer_scripts
 from harness.train.batches import Item, index
 from harness.train.config import TrainConfig
@@ -41,7 +41,7 @@ class CorpusBuilder:
     ) -> None:
         self._config, self._target, self._workload = config, target, workload
         self._taps = tuple(dict.fromkeys([*taps, FINAL]))
-        self._weights = weights_revision(config.model.path, config.model.revision)
+        self._weights = target_revision(config.model)
         self._prompter = Prompter(
             target.tokenizer, config.dataset or DatasetConfig(), config.model.chat_template
         )
@@ -72,7 +72,7 @@ class CorpusBuilder:
         if source["weights"] != self._weights:
             raise UserError(
                 f"{folder} was written by {source['model']} at {source['weights']}, not by this target. "
-                "Unset data.corpus, or set model.path and model.revision to match."
+                "Unset data.corpus, or set the model's path, revision and adapter to match."
             )
         # A corpus that has grown also holds the short last shard of its earlier size.
         longest = {file.name.partition("-")[0]: file for file in sorted(folder.glob("[0-9]*.parquet"))}

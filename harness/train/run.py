@@ -45,9 +45,7 @@ def train(config: TrainConfig, console: Console) -> dict[str, Any]:
         for note in workload.notes:
             console.print(note)
     unset_keys(config.recipe, "recipe")
-    target = load_model(
-        model.path, model.dtype, config.device, "auto", model.revision, model.trust_remote_code
-    )
+    target = load_model(**model.loading, device=config.device)
     for note in target.notes:
         console.print(note)
     torch.manual_seed(config.seed)

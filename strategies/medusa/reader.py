@@ -12,7 +12,7 @@ from harness.engine import Model
 from harness.engine.checkpoint import MODEL_FILES, assign, read_config, read_tensors
 from harness.engine.linear import prepare
 from harness.errors import UserError
-from strategies.layout import config_notes, rename
+from strategies.layout import check_strategy, config_notes, rename
 from strategies.medusa.compact import MIXES, restore
 from strategies.medusa.network import MedusaNetwork
 from strategies.vocabulary import borrowed_head, check_ids, check_size, check_vocabulary
@@ -45,6 +45,7 @@ class MedusaCheckpoint:
 def read_network(path: str) -> tuple[MedusaNetwork, dict[str, Any], Tensor | None]:
     """All that needs no target: the blocks, with any `lm_heads` and mixes; the config; and the vocabulary."""
     config = read_config(path)
+    check_strategy(path, "medusa")
     if config.get("logit_scale", 1.0) != 1.0:
         raise UserError(f"{path} sets logit_scale, which specsweep doesn't implement. Use other heads.")
     stored = rename(path, restore(read_tensors(path, FILES, MERGED_PREFIX)), FIRST_PARTS, {})

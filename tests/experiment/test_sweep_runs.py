@@ -34,7 +34,7 @@ def by_cell(results):
 
 def test_a_sweep_loads_its_target_once_and_gives_the_reference_tokens(run, fixtures, monkeypatch):
     loads, load = [], engine.load_model
-    monkeypatch.setattr(engine, "load_model", lambda *args: loads.append(args) or load(*args))
+    monkeypatch.setattr(engine, "load_model", lambda **keys: loads.append(keys) or load(**keys))
     results = run("draft_length=2,3 strategy=draft,ngram,medusa,eagle3")
     assert len(loads) == 1
 

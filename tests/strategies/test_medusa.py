@@ -121,5 +121,5 @@ def test_a_checkpoint_is_read_whole_or_refused(target, tmp_path, config, tensors
 
 
 def test_another_strategys_checkpoint_is_refused(target):
-    with pytest.raises(UserError, match="no Medusa heads"):
+    with pytest.raises(UserError, match="Use strategy=eagle3"):
         Medusa(target, str(CONFORMANCE / "eagle3"))

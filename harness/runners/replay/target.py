@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from harness.config import Cell
 from harness.engine import Model
+from harness.engine.adapter import Adapter
 from harness.engine.checkpoint import check_encoding, read_json
 from harness.engine.context import declared_limit
 from harness.engine.generation import declared_stops, token_ids
@@ -68,6 +69,7 @@ class WeightlessTarget(SharedTarget):
         """Returns the dtype that the config states."""
         name = folder if local_path(self.path).is_dir() else self.path
         source = {"revision": cell.model.revision, "trust_remote_code": cell.model.trust_remote_code}
+        adapter = Adapter(cell.model.adapter) if cell.model.adapter else None
         written, generation = (
             read_json(file) if file.exists() else {}
             for file in (folder / "config.json", folder / "generation_config.json")
@@ -80,10 +82,12 @@ class WeightlessTarget(SharedTarget):
             if known
             else PreTrainedConfig(**text)
         )
-        self.tokenizer = read_tokenizer(self.path, folder, source)
+        self.tokenizer = read_tokenizer(self.path, folder, source, adapter)
         stops, _ = declared_stops(generation.get("eos_token_id"), written, self.tokenizer)
         self.eos_ids = frozenset(stops + token_ids(self.tokenizer.eos_token_id))
         self.vocab_size: int = text.get("vocab_size") or len(self.tokenizer)
+        if adapter:  # It may have added tokens.
+            self.vocab_size = max(self.vocab_size, len(self.tokenizer))
         self.context_limit = declared_limit(config)
         self.notes = [] if written else [f"{self.path} has no config.json, so no context limit is applied."]
         return config.dtype or torch.float32
