@@ -7,3 +7,11 @@ class UserError(Exception):
 
 class IncompatibleError(UserError):
     """Valid parts that cannot work together: an error in a single run, a skipped cell in a sweep."""
+
+
+class CellError(Exception):
+    """Something outside specsweep failed, such as a server. The cell fails with this message alone."""
+
+
+class NoBaselineError(CellError):
+    """A runner has no way to decode plainly. Its other cells run, and have no speed-up."""

@@ -102,9 +102,11 @@ def conversation_totals(
 def _timings(requests: pd.DataFrame) -> pd.DataFrame:
     stored = requests[["slice_began", "slice_s", "slice_rounds"]].to_numpy()
     slices = [np.transpose([*row]) if row[0] else None for row in stored]
-    return requests[[*REQUEST, "tokens", "output_tokens", "prefill_s", "share_s", "shared_variance"]].assign(
+    prefill = requests["prefill_share_s"].fillna(requests["prefill_s"])
+    return requests[[*REQUEST, "tokens", "output_tokens", "share_s", "shared_variance"]].assign(
+        prefill_s=prefill,
         wall_s=requests["prefill_s"] + requests["decode_s"],
-        total_s=requests["prefill_s"] + requests["share_s"],
+        total_s=prefill + requests["share_s"],
         slices=pd.Series(slices, requests.index, object),
     )
 
@@ -173,7 +175,15 @@ def summarise(
     table = cells.set_index("cell").join(estimate_groups(cells, totals, ["cell"]).set_index("cell"))
     sums = totals.groupby("cell").sum(numeric_only=True, min_count=1)
     turns = requests.groupby("cell")
-    passes = (1 / rounds["live"]).groupby(rounds["cell"]).sum()
+    # Counted rounds had as many requests live as their request had on average.
+    counted = (requests["rounds"] * _divide(requests["share_s"], requests["decode_s"])).dropna()
+    parts = pd.concat(
+        [
+            rounds[["cell"]].assign(rounds=1, passes=1 / rounds["live"]),
+            requests.loc[counted.index, ["cell", "rounds"]].assign(passes=counted),
+        ]
+    )
+    taken, passes = (parts.groupby("cell")[name].sum() for name in ("rounds", "passes"))
     grams = (requests["output_tokens"] - 3).where(requests["repetition"].notna(), 0)
     repeated = (requests["repetition"] * grams).groupby(requests["cell"]).sum()
     phase_s = table[[f"{phase}_s" for phase in PHASES]].sum(axis=1)
@@ -196,7 +206,7 @@ def summarise(
         "tpot_median_s": turns["tpot_s"].median(),
         "tpot_p95_s": turns["tpot_s"].quantile(0.95),
         "round_s": _divide(sums["share_s"], passes),
-        "mean_live": _divide(rounds.groupby("cell").size(), passes),
+        "mean_live": _divide(taken, passes),
         "repetition": _divide(repeated, grams.groupby(requests["cell"]).sum()),
         "interleaved": pd.Series(table.index.isin(pairs["cell"]), table.index),
         "timing_noise": _timing_noise(cells, requests, pairs),

@@ -91,7 +91,8 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
         yield f"tables/{name}.tex", table.latex()
     lossy = set(results.summary["cell"][is_lossy(results.summary)])
     # Spec-Bench's format needs both times and rounds.
-    whole = results.summary["cell"][results.summary["round_s"].notna()]
+    counted = results.requests["cell"][results.requests["rounds"].notna()]
+    whole = set(results.summary["cell"][results.summary["round_s"].notna()]) - set(counted)
     for cell, requests in results.requests[results.requests["cell"].isin(whole)].groupby("cell"):
         name = f"{cell}-lossy" if cell in lossy else cell
         rounds = results.rounds[results.rounds["cell"] == cell]

@@ -61,6 +61,8 @@ class CellFacts:
     verify: str | None = None
     kernels: str | None = None
     graphs: str | None = None
+    server_version: str | None = None
+    server_command: str | None = None
     status: Literal["ok", "skipped", "failed"] = "ok"
     reason: str = ""
     notes: Sequence[str] = ()
@@ -95,6 +97,7 @@ class Timing(RequestKey):
     """A request's times, or nulls from a runner that takes none."""
 
     prefill_s: float | None = None
+    prefill_share_s: float | None = None  # where prefills overlap: its part of the time that they took
     decode_s: float | None = None  # the wall time of its rounds
     share_s: float | None = None  # the same, with each round's time divided among its live requests
     shared_variance: float = 0.0  # Format 1 has this in place of slices.

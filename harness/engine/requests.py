@@ -82,9 +82,21 @@ class Counts:
     rounds: int
     drafted: int
     accepted: int
-    counted_accepted: int
-    counted_depth: int
-    drafting_rounds: int
+    counted_accepted: int | None
+    counted_depth: int | None
+    drafting_rounds: int | None
+
+
+@dataclass(frozen=True)
+class Times:
+    """A request's times from a runner that has no clock on each round. docs/metrics.md defines each."""
+
+    prefill_share_s: float
+    decode_s: float
+    share_s: float
+    slice_began: list[float]
+    slice_s: list[float]
+    slice_rounds: list[int]
 
 
 @dataclass
@@ -97,7 +109,8 @@ class Completion:
     finish_reason: str = ""  # "stop" or "length"
     rounds: list[RoundRecord] = field(default_factory=list)
     prompt_tokens: int = 0  # which outlasts the prompt's ids, where those are dropped
-    counts: Counts | None = None  # in the place of `output_ids` and `rounds`
+    counts: Counts | None = None  # in the place of `rounds`, and of any tokens that it says were dropped
+    times: Times | None = None  # in the place of the rounds' own
 
     def __post_init__(self) -> None:
         self.prompt_tokens = self.prompt_tokens or len(self.request.prompt_ids)
@@ -118,7 +131,7 @@ class Completion:
 
     @property
     def output_tokens(self) -> int:
-        return self.counts.dropped_tokens if self.counts else len(self.output_ids)
+        return len(self.output_ids) + (self.counts.dropped_tokens if self.counts else 0)
 
     @property
     def length(self) -> int:

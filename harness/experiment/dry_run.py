@@ -1,6 +1,7 @@
 """Takes every cell as far as its warm-up, to learn whether it would run and in how much memory."""
 
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,7 @@ from rich.table import Column, Table
 
 from harness.config.sweep import Sweep
 from harness.engine import Model
-from harness.errors import IncompatibleError
+from harness.errors import CellError, IncompatibleError, NoBaselineError
 from harness.experiment import records
 from harness.experiment.group import Group, in_order
 from harness.experiment.jobs import Job, make_jobs
@@ -37,8 +38,10 @@ def dry_run(sweep: Sweep) -> list[CellForecast]:
     for job in in_order(list(jobs.values())):
         try:
             forecasts.append(_warm_up(loader, job, jobs[job.baseline]))
-        except IncompatibleError as error:
+        except (IncompatibleError, NoBaselineError) as error:
             forecasts.append(CellForecast(job.name, "skipped", str(error)))
+        except CellError as error:
+            forecasts.append(CellForecast(job.name, "fails", str(error)))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -64,8 +67,12 @@ def print_forecasts(forecasts: Sequence[CellForecast]) -> None:
 
 def _warm_up(loader: Loader, job: Job, baseline: Job) -> CellForecast:
     loader.keep_only(job)
-    group, cell = Group(loader), job.cell
-    own, *others = (group.add(each) for each in ([job, baseline] if cell.interleave else [job]))
+    cell, others = job.cell, []
+    with closing(Group(loader)) as group:
+        own = group.add(job)
+        if cell.interleave:
+            with suppress(NoBaselineError):
+                others.append(group.add(baseline))
     target, prompts = own.parts.target, own.parts.prompts
     cache = None
     if isinstance(target, Model):

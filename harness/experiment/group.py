@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from harness.engine import Completion, Request
 from harness.errors import UserError
@@ -104,6 +106,11 @@ class Group:
     def __init__(self, loader: Loader, memory_share: float = 1.0) -> None:
         self._loader, self._share = loader, memory_share
         self.members: dict[str, Member] = {}
+        self._targets: dict[Hashable, tuple[type[Runner], Any]] = {}
+
+    def close(self) -> None:
+        for runner, target in self._targets.values():
+            runner.release(target)
 
     def has_room(self, jobs: list[Job]) -> bool:
         """Judged by the largest so far. Another runner may hold the same target in twice the bytes."""
@@ -112,10 +119,12 @@ class Group:
         targets = {target_key(job.cell) for job in jobs} - self._loader.sizes.keys()
         taken, needed = sum(held) + sum(later), len(jobs) * max(held) + len(targets) * 2 * max(sizes)
         free = memory.available(next(iter(self.members.values())).parts.target.device)
-        return taken + needed <= self._share * (taken + free)
+        outside = all(member.runner.has_room(len(jobs)) for member in self.members.values())
+        return outside and taken + needed <= self._share * (taken + free)
 
     def add(self, job: Job) -> Member:
-        parts = self._loader.prepare(job)
+        parts = replace(self._loader.prepare(job), memory_share=self._share)
+        self._targets[target_key(job.cell)] = runner_class(job.cell), parts.target
         targets = sum(size for key, size in self._loader.sizes.items() if key != target_key(job.cell))
         self.members[job.name] = Member(parts, targets + sum(m.meter.held for m in self.members.values()))
         return self.members[job.name]

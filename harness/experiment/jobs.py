@@ -50,6 +50,9 @@ def make_jobs(sweep: Sweep, inputs: Inputs | None = None) -> list[Job]:
         settled.setdefault(cell.identity, (cell, shape, obstacle))
 
     cells = [cell for cell, _, _ in settled.values()]
+    runnable = [cell for cell, _, obstacle in settled.values() if not obstacle]
+    for runner in dict.fromkeys(map(runner_class, runnable)):
+        runner.check_together([cell for cell in runnable if runner_class(cell) is runner])
     targets = [(cell.model.path, cell.model.revision) for cell in cells if not reads_answers(cell)]
     for path, revision in dict.fromkeys([*targets, *((cell.drafter_path, None) for cell in cells)]):
         if path:

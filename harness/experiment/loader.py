@@ -20,6 +20,7 @@ class Parts:
     job: Job
     target: Any  # from its runner's `load`
     prompts: Prompts
+    memory_share: float = 1.0  # of its group
 
     @property
     def sampling(self) -> Sampling:

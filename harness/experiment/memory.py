@@ -11,6 +11,8 @@ import psutil
 import torch
 
 OUT_OF_MEMORY = "Out of memory. Lower batch_size, max_new_tokens, the tree's size or the context."
+# In the logs of vLLM, SGLang and llama.cpp.
+SERVER_PHRASES = ("less than desired", "No available memory", "Not enough memory", "failed to allocate")
 
 
 def release_memory() -> None:
@@ -54,7 +56,7 @@ def fits(size: int, device: torch.device) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch's CPU allocator raises a plain RuntimeError, and so does CUDA itself.
-    phrases = ("can't allocate memory", "out of memory")
+    phrases = ("can't allocate memory", "out of memory", *SERVER_PHRASES)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
 
 

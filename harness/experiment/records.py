@@ -56,21 +56,15 @@ def measured(
         )
     if job.shape and job.shape.depth != job.cell.draft_length:
         notes.append(f"The tree ends at depth {job.shape.depth}, short of draft_length.")
-    whole = [each.request.prompt_id for each in result.completions[0] if not each.counts]
+    whole = [each.request.prompt_id for each in result.completions[0] if each.output_ids]
     if len(whole) < len(result.completions[0]):
         notes.append(
             f"Rounds and output are kept for a random {len(whole):,} of {len(result.completions[0]):,} "
             "requests. Repetition and acceptance by depth, node and context come from those, and the other "
             "figures from all. Raise runner.keep_tokens to keep more."
         )
-    facts = replace(
-        _settings(job),
-        dtype=str(target.dtype).removeprefix("torch."),
-        device=target.device.type,
-        notes=notes,
-        skipped_prompts=skipped,
-        **result.facts,
-    )
+    loaded = {"dtype": str(target.dtype).removeprefix("torch."), "device": target.device.type}
+    facts = replace(_settings(job), notes=notes, skipped_prompts=skipped, **(loaded | result.facts))
     if verdict:
         facts = replace(
             facts,
@@ -98,7 +92,7 @@ def measured(
                 finish_reason=completion.finish_reason,
                 reused_tokens=completion.reused_tokens,
                 prompt_text=conversation.turns[place["turn"]] if sample else None,
-                output_text=text if job.cell.keep_text and not completion.counts else None,
+                output_text=text if job.cell.keep_text and completion.output_ids else None,
                 output_pieces=_pieces(target.tokenizer, completion.output_ids) if sample else None,
             )
         )
@@ -115,7 +109,7 @@ def measured(
             **place,
             **_timing(completion),
             category=prompts.conversations[place["prompt_id"]].category,
-            tokens=sum(record.emitted for record in completion.rounds),
+            tokens=sum(record.emitted for record in completion.rounds) or completion.output_tokens - 1,
         )
         for place, completion in _placed(baselines)
     ]
@@ -177,6 +171,8 @@ def _placed(repeats: Sequence[Sequence[Completion]]) -> Iterator[tuple[dict[str,
 
 
 def _timing(completion: Completion) -> dict[str, Any]:
+    if completion.times:
+        return {"prefill_s": completion.prefill_s, **asdict(completion.times)}
     rounds = completion.rounds
     size = 1 + len(rounds) // SLICES
     slices = [rounds[start : start + size] for start in range(0, len(rounds), size)]

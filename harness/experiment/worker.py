@@ -1,19 +1,19 @@
 """Runs jobs in this process, a group at a time, and stores each cell."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis import store
 from harness.config.composer import import_from
-from harness.errors import IncompatibleError, UserError
+from harness.errors import CellError, IncompatibleError, NoBaselineError, UserError
 from harness.experiment import provenance, records
 from harness.experiment.folder import PROGRESS
 from harness.experiment.group import Group, Member, group_key, in_order
-from harness.experiment.jobs import Job
+from harness.experiment.jobs import Job, runner_class
 from harness.experiment.loader import Loader
-from harness.experiment.lossless import LosslessVerdict, judge_greedy, judge_lossy, judge_sampled
 from harness.experiment.memory import OUT_OF_MEMORY, is_out_of_memory
 from harness.experiment.progress import Progress
 from harness.experiment.records import Measurement
@@ -47,16 +47,18 @@ class Worker:
         progress = progress or Progress()
         self._waiting = {job.name: job for job in in_order(pending)}
         while self._waiting:
-            for record in self._run_group(progress):
-                store.write_cell(self._settings.output_dir, record)
-                del self._waiting[record.facts.cell]
-                progress.stored(record.facts)
+            with closing(Group(self._loader, self._settings.memory_share)) as group:
+                cells = self._gather(group, progress)
+                timed = sum(name in self._waiting for name in group.members)
+                group.run(self._saved, progress.timing(timed))
+                self._conclude(group, len(cells) > 1, progress)
+            del group  # before the next one is built
             self._saved.discard({j.fingerprint for j in self._jobs.values() if j.name not in self._waiting})
 
-    def _run_group(self, progress: Progress) -> Iterator[store.CellRecord]:
-        group, candidates = Group(self._loader, self._settings.memory_share), self._candidates()
+    def _gather(self, group: Group, progress: Progress) -> list[Job]:
+        """Warm up as many cells as fit, with their baselines. Those that cannot be built are stored."""
+        candidates, cells = self._candidates(), list[Job]()
         self._loader.keep_only(candidates[0])
-        cells: list[Job] = []
         for job in candidates:
             needed = [self._jobs[job.baseline], job] if self._is_paired(job) else [job]
             new = [each for each in needed if each.name not in group.members]
@@ -65,18 +67,27 @@ class Worker:
             try:
                 for each in [job] if job.obstacle else new:
                     progress.doing(f"Preparing {each.name}")
-                    group.add(each)
+                    self._add(group, each, job)
                 cells.append(job)
             except Exception as error:
                 if cells and is_out_of_memory(error):
                     break
-                yield self._unmeasured(job, error)
+                self._store(self._unmeasured(job, error), progress)
         wanted = {name for job in cells for name in (job.name, job.baseline)}
-        members = group.members = {name: m for name, m in group.members.items() if name in wanted}
-        group.run(self._saved, progress.timing(sum(name in self._waiting for name in members)))
+        group.members = {name: member for name, member in group.members.items() if name in wanted}
+        return cells
 
+    def _add(self, group: Group, job: Job, needed_by: Job) -> None:
+        try:
+            group.add(job)
+        except NoBaselineError:
+            if job is needed_by:
+                raise
+
+    def _conclude(self, group: Group, had_company: bool, progress: Progress) -> None:
+        """Judge and store each cell. One that ran out of memory beside others waits to run alone."""
         results: dict[str, Measurement | Exception] = {}
-        for name, member in members.items():
+        for name, member in group.members.items():
             progress.doing(f"Checking {name}")
             results[name] = member.error or self._finish(member)
         for name, result in results.items():
@@ -85,12 +96,22 @@ class Worker:
                 continue
             if job.cell.is_baseline and isinstance(result, Measurement):
                 self._baselines[name] = result
-            baseline = results.get(job.baseline) or self._baselines[job.baseline]
+            paired = job.baseline in results
+            baseline = results[job.baseline] if paired else self._unpaired_baseline(job)
             errors = (each for each in (result, baseline) if isinstance(each, Exception))
-            if len(cells) > 1 and any(map(is_out_of_memory, errors)):
+            if had_company and any(map(is_out_of_memory, errors)):
                 self._alone.add(name)
             else:
-                yield self._record(members[name], result, baseline, paired=job.baseline in results)
+                self._store(self._record(group.members[name], result, baseline, paired), progress)
+
+    def _unpaired_baseline(self, job: Job) -> Measurement | None:
+        """None where its runner had no way to give one."""
+        return None if self._is_paired(job) else self._baselines[job.baseline]
+
+    def _store(self, record: store.CellRecord, progress: Progress) -> None:
+        store.write_cell(self._settings.output_dir, record)
+        del self._waiting[record.facts.cell]
+        progress.stored(record.facts)
 
     def _candidates(self) -> list[Job]:
         """The next job, and those that may take turns with it. A baseline comes with its cells."""
@@ -119,7 +140,11 @@ class Worker:
             return error
 
     def _record(
-        self, member: Member, result: Measurement | Exception, baseline: Measurement | Exception, paired: bool
+        self,
+        member: Member,
+        result: Measurement | Exception,
+        baseline: Measurement | Exception | None,
+        paired: bool,
     ) -> store.CellRecord:
         job = member.job
         try:
@@ -129,21 +154,15 @@ class Worker:
                 )
             if isinstance(result, Exception):
                 raise result
-            own, theirs = (each.facts.get("graphs", "off") for each in (result, baseline))
-            if CAPTURED.get(theirs, 0) < CAPTURED.get(own, 0):
-                reason = (
-                    f"Its baseline took a slower route (graphs={theirs}, against graphs={own}), which would "
-                    f"inflate the speed-up. Set cuda_graphs=false to compare both eagerly. "
-                )
-                return records.unmeasured(job, "failed", reason + " ".join(baseline.notes))
-            if theirs == "failed":
-                result.notes += [
-                    f"Its baseline: {note}" for note in baseline.notes if note not in result.notes
-                ]
+            if baseline and (reason := _slower_route(result, baseline)):
+                return records.unmeasured(job, "failed", reason)
             if not member.decodes:
                 return records.measured(member.parts, result, None, [])
-            pairs = baseline.completions if paired and result is not baseline else []
-            return records.measured(member.parts, result, _judge(member, result, baseline), pairs)
+            verdict = runner_class(job.cell).judge(member.parts, result, baseline)
+            if baseline and baseline.fault:
+                verdict = replace(verdict, lossless="fault", reason=baseline.fault)
+            pairs = baseline.completions if baseline and paired and result is not baseline else []
+            return records.measured(member.parts, result, verdict, pairs)
         except Exception as error:
             return self._unmeasured(job, error)
 
@@ -153,22 +172,27 @@ class Worker:
             return records.unmeasured(job, "skipped", str(error))
         if isinstance(error, UserError):
             raise error
+        if isinstance(error, CellError):
+            others = (each for each in self._jobs.values() if each is not job)
+            spared = isinstance(error, NoBaselineError) and any(each.baseline == job.name for each in others)
+            return records.unmeasured(job, "skipped" if spared else "failed", f"{lead}{error}")
         if is_out_of_memory(error):
             return records.unmeasured(job, "failed", lead + OUT_OF_MEMORY)
         log.error("%s failed", job.name, exc_info=error)
         return records.unmeasured(job, "failed", f"{lead}{type(error).__name__}: {error}")
 
 
-def _judge(member: Member, result: Measurement, baseline: Measurement) -> LosslessVerdict:
-    target, sampling, first = member.parts.target, member.parts.sampling, result.completions[0]
-    if result.facts["verify"] == "typical":
-        judgement = judge_lossy(target, first)
-    elif not sampling.greedy:
-        judgement = judge_sampled(target, sampling, first, member.job.alpha)
-    else:
-        expected = [first] * len(result.completions) if result is baseline else baseline.completions
-        judgement = judge_greedy(target, result.completions, expected)
-    return replace(judgement, lossless="fault", reason=baseline.fault) if baseline.fault else judgement
+def _slower_route(result: Measurement, baseline: Measurement) -> str | None:
+    """Why the two can't be compared. A baseline whose capture failed lends the cell its notes."""
+    own, theirs = (each.facts.get("graphs", "off") for each in (result, baseline))
+    if CAPTURED.get(theirs, 0) < CAPTURED.get(own, 0):
+        return (
+            f"Its baseline took a slower route (graphs={theirs}, against graphs={own}), which would "
+            f"inflate the speed-up. Set cuda_graphs=false to compare both eagerly. {' '.join(baseline.notes)}"
+        )
+    if theirs == "failed":
+        result.notes += [f"Its baseline: {note}" for note in baseline.notes if note not in result.notes]
+    return None
 
 
 def run_remotely(settings: WorkerSettings, job: Job, baseline: Job, config_dir: Path | None) -> None:

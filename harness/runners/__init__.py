@@ -8,6 +8,8 @@ from harness.config import Cell
 from harness.engine import Completion, Request, Shape
 from harness.engine.scheduler import FollowUp
 from harness.experiment.loader import Parts
+from harness.experiment.lossless import LosslessVerdict, judge_greedy, judge_lossy, judge_sampled
+from harness.experiment.records import Measurement
 
 __all__ = ["Runner", "StepResult"]
 
@@ -36,10 +38,22 @@ class Runner(ABC):
     def check(cls, cell: Cell, shape: Shape | None) -> None:
         """Raise IncompatibleError for a cell that it cannot run. Called before anything is loaded."""
 
+    @classmethod  # noqa: B027
+    def check_together(cls, cells: Sequence[Cell]) -> None:
+        """Raise UserError if a sweep's cells on this runner contradict each other."""
+
     @classmethod
     @abstractmethod
     def load(cls, cell: Cell) -> Any:
         """The target that its cells share: a `Model`, or what prompts and verdicts can use as one."""
+
+    @classmethod  # noqa: B027
+    def release(cls, target: Any) -> None:
+        """End whatever the target has running. Called however a group ends; a later one may use it again."""
+
+    def has_room(self, cells: int) -> bool:
+        """Whether memory outside this process lets so many more cells take turns with this one."""
+        return True
 
     @abstractmethod
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
@@ -55,3 +69,20 @@ class Runner(ABC):
         It is the last call that a runner gets.
         """
         return None
+
+    @classmethod
+    def judge(cls, parts: Parts, result: Measurement, baseline: Measurement | None) -> LosslessVerdict:
+        """The verdict. There is no `baseline` where building its runner raised NoBaselineError."""
+        target, sampling, first = parts.target, parts.sampling, result.completions[0]
+        if result.facts["verify"] == "typical":
+            return judge_lossy(target, first)
+        if not sampling.greedy:
+            return judge_sampled(target, sampling, first, parts.job.alpha)
+        return judge_greedy(target, result.completions, expected_of(result, baseline))
+
+
+def expected_of(result: Measurement, baseline: Measurement | None) -> list[list[Completion]]:
+    """What each greedy repeat must equal: the baseline's, and for a baseline its own first."""
+    if baseline is None or baseline is result:
+        return [result.completions[0]] * len(result.completions)
+    return baseline.completions

@@ -48,7 +48,7 @@ def results(tmp_path_factory):
         ("end_to_end_speedup", 6.5 / 3.5, math.nan, 12.5 / 3.5, 24.5 / 3.5),
         ("tpot_median_s", 0.5, math.nan, 0.5, 0.5),
         ("end_to_end_tokens_per_s", 7 / 3.5, math.nan, 7 / 3.5, 9 / 3.5),
-        ("round_s", 1, math.nan, math.nan, 1),
+        ("round_s", 1, math.nan, 1, 1),
         ("specbench_tokens_per_s", 2, math.nan, 2, 9 / 3.5),
         ("timing_noise", math.nan, math.nan, math.nan, math.nan),
     ],
