@@ -133,8 +133,9 @@ def _shape(cell: Mapping[str, Any]) -> str:
     if cell["strategy"] == "baseline":
         return ""
     depth = f"K={cell['draft_length']}" if cell["draft_length"] else None
-    nodes = f"N={cell['nodes']}" if cell["nodes"] and cell["tree"] != "chain" else None
-    return " ".join(part for part in (cell["tree"], depth, nodes) if part)
+    nodes = f"N={cell['nodes']}" if cell["nodes"] and cell["tree"] not in ("chain", "adaptive") else None
+    threshold = None if pd.isna(cell.get("tree_threshold")) else f"threshold={cell['tree_threshold']:g}"
+    return " ".join(part for part in (cell["tree"], depth, nodes, threshold) if part)
 
 
 def _drafter_name(cell: Mapping[str, Any], twins: Sequence[Mapping[str, Any]]) -> str | None:

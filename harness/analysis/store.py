@@ -41,7 +41,8 @@ class CellFacts:
     draft_length: int | None = None
     nodes: int | None = None
     tree_width: int | None = None
-    tree_paths: Sequence[Sequence[int]] | None = None  # None for a dynamic tree
+    tree_threshold: float | None = None
+    tree_paths: Sequence[Sequence[int]] | None = None  # None for a dynamic or adaptive tree
     model: str = ""
     model_options: Mapping[str, Any] = field(default_factory=dict)  # {"adapter": "my/lora"}
     drafter: str | None = None

@@ -21,6 +21,9 @@ class CheckedDrafter(Drafter):
     def observe(self, commit: Commit) -> None:
         self._drafter.observe(commit)
 
+    def end_request(self, slot: int, length: int) -> None:
+        self._drafter.end_request(slot, length)
+
     def propose(self, tree: Tree) -> Draft:
         checked, name = self._checked, f"{type(self._drafter).__name__}.propose"
 
@@ -39,6 +42,7 @@ class CheckedDrafter(Drafter):
                 f"{name} must return a Draft whose tokens and parents are tensors [requests, nodes + 1]."
             )
         _check_ids(name, draft.tokens, tree.vocab_size)
+        _check_confidence(name, draft.confidence, draft.tokens.shape)
         if (draft.parents >= torch.arange(draft.parents.shape[1], device=tree.roots.device))[:, 1:].any():
             raise UserError(
                 f"{name} returned a malformed tree, with parents {draft.parents.tolist()}. "
@@ -73,7 +77,19 @@ class CheckedDrafter(Drafter):
             )
         if tokens is not None:
             _check_ids(name, tokens.expand_as(scores)[scores > -math.inf], target.vocab_size)
+        _check_confidence(name, getattr(ranking, "confidence", None), (size, width), (size, 1))
         return ranking
+
+
+def _check_confidence(name: str, confidence: Tensor | None, *shapes: tuple[int, ...]) -> None:
+    if confidence is not None and (
+        not (isinstance(confidence, Tensor) and confidence.is_floating_point() and confidence.shape in shapes)
+        or ((confidence < 0) | (confidence > 1)).any()
+    ):
+        raise UserError(
+            f"{name} returned a malformed confidence. Return a probability for each node, as a "
+            f"floating-point tensor of shape {list(shapes[0])}."
+        )
 
 
 def _check_ids(name: str, tokens: Tensor, vocab_size: int) -> None:

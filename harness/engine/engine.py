@@ -84,7 +84,10 @@ class Engine:
         self.graphs = "off"
         self._graphed: GraphedRound | None = None
         self._capturing = graphs if callable(graphs) else None
-        if self._capturing or (graphs and not profile and target.device.type == "cuda"):
+        on_cuda = bool(graphs) and target.device.type == "cuda"
+        # A profile stands for the graph that a round would be, so it doesn't stop early either.
+        self.round.eager = not (on_cuda and self.drafter.capturable)
+        if self._capturing or (on_cuda and not profile):
             self._capture()
 
     def generate(
@@ -109,12 +112,16 @@ class Engine:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Within the block, a drafter that runs eagerly has the shapes and ids of its answers checked."""
-        self.round.drafter = CheckedDrafter(self.drafter)
+        """Within the block, a drafter that runs eagerly has the shapes and ids of its answers checked.
+
+        It never stops early, so that every depth is checked and compiled.
+        """
+        eager = self.round.eager
+        self.round.drafter, self.round.eager = CheckedDrafter(self.drafter), False
         try:
             yield
         finally:
-            self.round.drafter = self.drafter
+            self.round.drafter, self.round.eager = self.drafter, eager
 
     @torch.inference_mode()
     def replace_drafter(self, drafter: Drafter) -> None:
@@ -160,6 +167,9 @@ class Engine:
     def release(self, slot: int, length: int) -> None:
         """Free the slot of a request that ended at `length`."""
         self.round.release(slot)
+        self.round.drafter.end_request(slot, length)
+        for note in (*self.round.notes, *self.drafter.notes):
+            self._note(note)
         limit = self.drafter.context_limit
         if limit is not None and length > limit:
             self._note(
@@ -175,6 +185,7 @@ class Engine:
     def _capture(self) -> None:
         """Capture as much as will be: the whole round, the target's part, or nothing."""
         for scope in ("round", "target") if self.drafter.capturable else ("target",):
+            self.round.eager = scope == "target"
             try:
                 self._graphed = GraphedRound(
                     self.round,

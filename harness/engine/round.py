@@ -1,6 +1,8 @@
 """The round: propose, score, verify, keep, commit."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -38,18 +40,21 @@ class Outcome(NamedTuple):
     path: list[int]  # the root and the accepted nodes
     tokens: list[int]
     parents: list[int]
+    drafter_finite: bool = True
 
     @staticmethod
     def pack(draft: Draft, ruling: Ruling) -> Tensor:
         """A row for each request, so that the host reads one tensor."""
         (path, accepted, bonus), _, finite = ruling
-        return torch.cat([torch.stack([finite, accepted, bonus], 1), path, draft.tokens, draft.parents], 1)
+        counts = (finite, finite if draft.finite is None else draft.finite, accepted, bonus)
+        return torch.cat([*(each[:, None] for each in counts), path, draft.tokens, draft.parents], 1)
 
     @classmethod
     def unpack(cls, row: list[int], depth: int) -> "Outcome":
-        finite, accepted, bonus, *rest = row
+        finite, drafter_finite, accepted, bonus, *rest = row
         tree = rest[depth + 1 :]
-        return cls(bool(finite), bonus, rest[: accepted + 1], tree[: len(tree) // 2], tree[len(tree) // 2 :])
+        tokens, parents = tree[: len(tree) // 2], tree[len(tree) // 2 :]
+        return cls(bool(finite), bonus, rest[: accepted + 1], tokens, parents, bool(drafter_finite))
 
 
 class Round:
@@ -71,6 +76,8 @@ class Round:
     ) -> None:
         self.target, self.drafter, self.shape = target, drafter, shape
         self.verify, self.clock = verifier, clock
+        self.eager = True  # whether a shape may read the device, to stop the drafter early
+        self.notes: set[str] = set()
         self.cache = cache or target.new_cache(slots, max_length + shape.nodes + 1, shape.nodes)
         drafter.allocate(slots, drafter_capacity(shape, max_length))
         self.lengths, self.roots, self.keys, self.live = (
@@ -93,13 +100,15 @@ class Round:
         draw = self.verify.sampling if self.verify.rule == "rejection" else None
         roots, keys, target = self.roots[slots], self.keys[slots], self.target
         with self.clock("draft"):
-            tree = Tree(
-                self.shape, slots, lengths, roots, keys, bound, target.vocab_size, draw, target.backend
-            )
-            draft = check_draft(self.drafter, tree, self.drafter.propose(tree))
+            asked = (self.shape, slots, lengths, roots, keys, bound, target.vocab_size, draw, target.backend)
+            tree = Tree(*asked, eager=self.eager, notes=self.notes)
+            draft = check_draft(self.drafter, tree, self.shape.fill(tree, self.drafter.propose))
+            finite = tree.finite(draft)
             if full_size:
-                return draft.padded(self.shape.nodes + 1)
-            return draft if self.drafter.capturable else draft.trimmed()
+                draft = draft.padded(self.shape.nodes + 1)
+            elif not self.drafter.capturable:
+                draft = draft.trimmed()
+            return draft if finite is None else replace(draft, finite=finite)
 
     def judge(self, slots: Tensor, draft: Draft, bound: int) -> Ruling:
         """The target scores every node, the verifier picks a path, and the cache keeps it."""
@@ -114,7 +123,7 @@ class Round:
             )
         with self.clock("verify"):
             verdict = self.verify(logits, draft, self.shape.depth, self.keys[slots], lengths)
-            finite = logits.amax((1, 2)).isfinite()
+            finite = logits.amax((1, 2)).abs() < math.inf  # half the launches of `isfinite`
         # A lone root was final. Under two nodes, a path's keys and values are already in place.
         if nodes >= (1 if self.cache.recurrent else 2):
             with self.clock("cache"):

@@ -117,8 +117,7 @@ class Scheduler:
             completion.rounds.append(
                 RoundRecord.of(outcome, engine.shape, count, context, seconds, len(live), wall)
             )
-        # A distribution always has a best token, so an empty tree means NaN, not poor acceptance.
-        if engine.drafter.samples and any(completion.rounds[-1].drafted == 0 for completion in live):
+        if not all(outcome.drafter_finite for outcome in outcomes):
             raise UserError(
                 f"The drafter gave non-finite scores in {engine.target.dtype}. Check that its weights are "
                 "intact; if they are, set model.dtype=bfloat16 or float32."

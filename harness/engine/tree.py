@@ -1,8 +1,9 @@
 """The vocabulary of a proposal: a shape decides which nodes to expand, and a drafter ranks their children."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ class Draft:
     q: Tensor | None = None  # [B, N, V]: what each node's children were drawn from, if they were drawn
     entries: Tensor | None = None  # [B, N]: each expanded node's place in the order of expansion
     sight: tuple[Tensor, Tensor] | None = None  # the `ancestry` of `parents`, where it is known in advance
+    confidence: Tensor | None = None  # [B, N]: as `Ranking.confidence`, from a drafter that doesn't rank
+    finite: Tensor | None = None  # [B]: set by the round, to whether the drafter's numbers were
 
     @classmethod
     def chain(cls, roots: Tensor, block: Tensor) -> "Draft":
@@ -43,6 +46,20 @@ class Draft:
             None if self.q is None else F.pad(self.q, (0, 0, 0, spare)),
             None if self.entries is None else F.pad(self.entries, (0, spare)),
         )
+
+    def first(self, size: int) -> "Draft":
+        """Only the first `size` nodes."""
+        if size == self.parents.shape[1]:
+            return self
+
+        def cut(values: Tensor) -> Tensor:
+            return values[:, :size].contiguous()
+
+        q, entries, confidence = (
+            None if values is None else cut(values) for values in (self.q, self.entries, self.confidence)
+        )
+        sight = self.sight and (cut(self.sight[0][..., :size]), cut(self.sight[1]))
+        return Draft(cut(self.tokens), cut(self.parents), q, entries, sight, confidence)
 
     def trimmed(self) -> "Draft":
         """Without the absent nodes, as far as the batch allows. Reads the device."""
@@ -70,13 +87,26 @@ class Frontier:
     parents: Tensor  # [B, W]: indices into the previous frontier
     layout: Layout  # for a drafter with a cache: the root is entry 0, and each frontier follows the last
     children: int | None = None  # the most that the shape takes for a node, so that a drafter may stop there
+    rated: bool = False  # whether the shape reads `Ranking.confidence`
 
 
-class Ranking(NamedTuple):
-    """A drafter's next tokens for a frontier. A width of 1 stands for every node alike."""
-
+class _Candidates(NamedTuple):
     scores: Tensor  # [B, W, C] log-probabilities, -inf for no candidate
     tokens: Tensor | None = None  # the candidates' ids, [C] or [B, W, C]; None for the target's vocabulary
+
+
+class Ranking(_Candidates):
+    """A drafter's next tokens for a frontier, as a pair. A width of 1 stands for every node alike."""
+
+    confidence: Tensor | None = None
+    """[B, W]: the drafter's own estimate that a node's child is accepted, whichever token that will be."""
+
+    def __new__(
+        cls, scores: Tensor, tokens: Tensor | None = None, confidence: Tensor | None = None
+    ) -> "Ranking":
+        ranking = super().__new__(cls, scores, tokens)
+        ranking.confidence = confidence
+        return ranking
 
 
 Rank = Callable[[Frontier], Ranking]
@@ -90,8 +120,17 @@ class Shape(ABC):
     width: int  # the most nodes in one frontier
     paths: tuple[Path, ...] | None = None  # None where the nodes depend on the drafter's scores
 
+    @property
+    def drawable(self) -> bool:
+        """Whether a node is kept whatever its own token is, which the rejection rule needs."""
+        return self.paths is not None
+
     @abstractmethod
     def grow(self, tree: "Tree", rank: Rank) -> Draft: ...
+
+    def fill(self, tree: "Tree", propose: Callable[["Tree"], Draft]) -> Draft:
+        """Have the drafter propose this shape."""
+        return propose(tree)
 
     def label(self, siblings: Path) -> Path:
         """The ranks of the node that is reached by taking these siblings."""
@@ -111,6 +150,10 @@ class Tree:
     vocab_size: int
     draw: Sampling | None  # set under the rejection rule, whose children are drawn and not ranked
     backend: Backend | None = None  # None for the twins
+    eager: bool = False  # whether the host may read the device to stop early, which a CUDA graph forbids
+    threshold: float = 0.0  # a node whose confidence is below it gets no children
+    notes: set[str] = field(default_factory=set)  # caveats, for the cell to record
+    scores: list[Tensor] = field(default_factory=list)  # what `expand` has seen, each [B, ...]
 
     @property
     def depth(self) -> int:
@@ -125,12 +168,35 @@ class Tree:
         layout = Layout(
             self.slots, self.lengths, seen.mask.expand(size, -1, -1), seen.depths.expand(size, -1), self.bound
         )
-        scores, ids = rank(Frontier(seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout, count))
+        nodes = (seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout, count)
+        ranking = rank(Frontier(*nodes, rated=self.threshold > 0))
+        (scores, ids), draw = ranking, None
+        if self.draw is not None:
+            draw = Draw(self.draw.temperature, self.keys, self.lengths, seen.depth, self.vocab_size)
+            scores = self.draw.filter(scores.float(), self.backend)
         choose = self.backend.choose_children if self.backend else choose_children.twin
-        if self.draw is None:
-            return choose(scores, ids, tokens, count)
-        draw = Draw(self.draw.temperature, self.keys, self.lengths, seen.depth, self.vocab_size)
-        return choose(self.draw.filter(scores.float(), self.backend), ids, tokens, count, draw)
+        children = choose(scores, ids, tokens, count, draw)
+        self.scores.append(children.scores)
+        if not self.threshold:
+            return children
+        unsure = (self._confidence(ranking, tokens) < self.threshold)[..., None]
+        return children._replace(tokens=children.tokens.masked_fill(unsure, ABSENT))
+
+    def finite(self, draft: Draft) -> Tensor | None:
+        """[B]: whether no number behind `draft` was NaN or +inf. None if there was no number."""
+        seen = self.scores or ([] if draft.q is None else [draft.q])
+        rows = [each.flatten(1) for each in (*seen, draft.confidence) if each is not None]
+        rows = [row for row in rows if len(row) == len(self.slots)]  # A drafter may grow trees of its own.
+        return torch.cat(rows, 1).amax(1) < math.inf if rows else None
+
+    def _confidence(self, ranking: Ranking, tokens: Tensor) -> Tensor:
+        """[B, W or 1]: the drafter's own, or else its greatest probability, before any temperature."""
+        if (own := getattr(ranking, "confidence", None)) is not None:  # A plain pair will do for a ranking.
+            self.scores.append(torch.where(tokens == ABSENT, 0.0, own))
+            return own
+        scores = ranking[0].float()
+        # Scores may leave some probability unclaimed. Those that claim too much are logits.
+        return scores.amax(-1).exp().fmin(scores.softmax(-1).amax(-1))
 
 
 class Level(NamedTuple):

@@ -27,7 +27,7 @@ def choose_rule(verify: str, sampling: Sampling, drafter: Drafter | None, shape:
     obstacle = None
     if not drafter.samples:
         obstacle = f"{type(drafter).__name__} has no distribution to draw from"
-    elif shape.paths is None:
+    elif not shape.drawable:
         obstacle = "a dynamic tree keeps nodes after seeing their tokens, which would bias it"
     if verify == "rejection" and obstacle:
         raise IncompatibleError(f"verify=rejection can't be used: {obstacle}. Use verify=match or auto.")

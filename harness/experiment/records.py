@@ -135,6 +135,7 @@ def _settings(job: Job) -> CellFacts:
         draft_length=cell.draft_length,
         nodes=shape.nodes if shape else None,
         tree_width=cell.tree.options.get("width") if cell.tree else None,
+        tree_threshold=cell.tree.options.get("threshold") if cell.tree else None,
         tree_paths=shape.paths if shape else None,
         model=cell.model.path,
         model_options=cell.model.options,

@@ -43,10 +43,12 @@ def twin(
     """`count` children of each of the tokens `parents` [B, W]. A missing one is ABSENT, and scores -inf.
 
     scores [B, W or 1, C]; the candidates' ids [C] or [B, W or 1, C], or None for the whole vocabulary.
-    In a draw, a token that is listed twice counts once, with its better score.
+    In a draw, a token that is listed twice counts once, with its better score. If a node has a score of NaN
+    or +inf, all its children are ABSENT and score +inf, so that the caller can tell it from an empty one.
     """
-    q = None
+    q = peak = None
     if draw is not None:
+        peak = scores.amax(-1, keepdim=True)
         scores = scores.float() / draw.temperature
         if ids is not None:
             whole = scores.new_full((*scores.shape[:2], draw.vocab_size), -math.inf)
@@ -65,8 +67,10 @@ def twin(
         best, choice = scores.topk(count)
     if ids is not None:
         choice = ids.expand_as(scores).gather(-1, choice)
-    present = (best > -math.inf) & (parents != ABSENT)[..., None]
-    return Children(torch.where(present, choice, ABSENT), torch.where(present, best, -math.inf), q)
+    # A NaN ranks first, and fails every comparison.
+    best = torch.where((best[..., :1] if peak is None else peak) < math.inf, best, math.inf)
+    best = torch.where((parents != ABSENT)[..., None], best, -math.inf)
+    return Children(torch.where(best.abs() < math.inf, choice, ABSENT), best, q)
 
 
 @jit
@@ -92,8 +96,8 @@ def _raise_to(cells: tl.tensor, values: tl.tensor, live: tl.tensor) -> tl.tensor
 @jit
 def _perturb(
     row: tl.tuple, ids: tl.tensor, race: tl.tensor, q: tl.tensor, draw: tl.tuple, V: tl.constexpr
-) -> None:
-    """Write q, and in `race` scores whose descending order is a sequence of draws from it."""
+) -> tl.tensor:
+    """Write q, and in `race` scores whose descending order is a sequence of draws. Returns the peak."""
     size = row[1]
     temperature, key, position = draw
     peaks = tl.full([_WIDTH], -float("inf"), tl.float32)
@@ -120,6 +124,7 @@ def _perturb(
             _raise_to(q + tokens, shares, live)
         perturbed = values / temperature + kernel_gumbel(key, position, DRAFT, tokens)
         tl.store(race + places, tl.where(live, perturbed, -float("inf")), places < size)
+    return peak
 
 
 @jit
@@ -151,9 +156,10 @@ def _children_kernel(
     scores, race = at((scores, scores_b, scores_w), where), race + cell * size
     if ids is not None:
         ids = at((ids, ids_b, ids_w), where)
+    peak = -float("inf")
     if q is not None:
         draw = temperature, tl.load(keys + request), tl.load(lengths + request) + depth + 1
-        _perturb((scores, size), ids, race, q + cell * V, draw, V)
+        peak = _perturb((scores, size), ids, race, q + cell * V, draw, V)
     has_parent = tl.load(at((parents, parents_b, parents_w), where)) != _ABSENT
     chosen = -1
     for child in range(count):
@@ -175,9 +181,11 @@ def _children_kernel(
         token = chosen.to(tl.int64)
         if q is None and ids is not None:
             token = tl.load(ids + chosen).to(tl.int64)
-        present = has_parent & (tl.abs(best) < float("inf"))
+        peak = tl.maximum(peak, best)
+        best = tl.where(has_parent, tl.where(peak < float("inf"), best, peak), -float("inf"))
+        present = tl.abs(best) < float("inf")
         tl.store(children[0] + cell * count + child, tl.where(present, token, _ABSENT))
-        tl.store(children[1] + cell * count + child, tl.where(present, best, -float("inf")))
+        tl.store(children[1] + cell * count + child, best)
 
 
 def launch(

@@ -97,6 +97,7 @@ CASES = [
     ("ngram", shapes.kary(2, 2), None),
     ("medusa", shapes.sparse(3, 6), SAMPLED),
     ("eagle3", shapes.dynamic(3, 7), None),
+    ("eagle3", shapes.adaptive(3, 0.6), SAMPLED),
 ]
 
 
@@ -161,11 +162,12 @@ def test_the_round_runs_on_tensors_that_have_no_values(models, strategy, shape, 
     if ON_GPU:
         pytest.skip("the real capture shows this")
     engine = Engine(target, drafters[strategy], copy.deepcopy(shape), sampling, batch_size=2, max_length=32)
+    engine.round.eager = False
     with torch.inference_mode():
         engine.round.prefill(0, [0], 0, 0)  # as before any capture: it fills the RoPE tables
         with FakeTensorMode(allow_non_fake_inputs=True):
             rows = engine.round.run(torch.arange(2), 32)
-    assert rows.shape == (2, 3 + engine.shape.depth + 1 + 2 * (engine.shape.nodes + 1))
+    assert rows.shape == (2, 4 + engine.shape.depth + 1 + 2 * (engine.shape.nodes + 1))
 
 
 class Peeking(Medusa):

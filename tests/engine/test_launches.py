@@ -76,6 +76,7 @@ def variants(monkeypatch):
         ("ngram", shapes.chain(5), Sampling(1.0, top_k=2)),
         ("draft", shapes.sparse(3, 6), Sampling(1.0, top_p=0.9)),
         ("eagle3", shapes.dynamic(3, 20), None),
+        ("draft", shapes.adaptive(3, 0.06), Sampling(1.0)),
         ("eagle3", shapes.chain(4), Sampling(1.0, top_k=9)),
     ],
 )

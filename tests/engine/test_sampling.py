@@ -89,6 +89,7 @@ def fit(small, strategy, shape, verify, sampling, count=1500):
     [
         ("draft", shapes.paths(paths=[[0], [2], [0, 0], [2, 1], [2, 3]]), "rejection", Sampling(1.3)),
         ("draft", shapes.kary(2, 3), "rejection", Sampling(1.5, top_k=3, top_p=0.8)),
+        ("draft", shapes.adaptive(3, 0.5), "rejection", Sampling(1.3)),
         ("draft", shapes.dynamic(2, 4, 2), "match", Sampling(1.3, top_p=0.9)),
     ],
 )

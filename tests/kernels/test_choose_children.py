@@ -90,6 +90,7 @@ def test_scores_that_are_no_distribution_give_no_child(backend, drawn, listed, d
     scores, keys = torch.randn(2, 1, 6, device=device), torch.arange(2, device=device)
     scores[0], scores[1, 0, 2] = -torch.inf, torch.nan
     ids = torch.arange(6, device=device).flip(0) if listed else None
-    found = backend.choose_children(scores, ids, keys[:, None], 1, draw_for(keys, 1.0, 6) if drawn else None)
+    found = backend.choose_children(scores, ids, keys[:, None], 2, draw_for(keys, 1.0, 6) if drawn else None)
     assert found.tokens.eq(ABSENT).all()
+    assert found.scores.tolist() == [[[-torch.inf] * 2], [[torch.inf] * 2]]
     assert not drawn or found.q.eq(0).all()

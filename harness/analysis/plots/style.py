@@ -19,7 +19,7 @@ COLOURS = {
     "eagle3": "#009e73",
 }
 SPARE_COLOURS = ("#d55e00", "#56b4e9", "#000000", "#f0e442")
-MARKERS = {"chain": "o", "kary": "s", "sparse": "^", "paths": "v", "dynamic": "D"}
+MARKERS = {"chain": "o", "kary": "s", "sparse": "^", "paths": "v", "dynamic": "D", "adaptive": "X"}
 DASHES = ("-", "--", ":", "-.")
 FILLS = ("full", "none", "left", "top", "right")
 INK, GRID = "#333333", "#e3e3e3"

@@ -1,4 +1,4 @@
-"""The five tree shapes. `depth` is the config's `draft_length`, and may be unset."""
+"""The six tree shapes. `depth` is the config's `draft_length`, and may be unset."""
 
 import heapq
 import itertools
@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from harness.engine.shapes.adaptive import AdaptiveShape
 from harness.engine.shapes.fixed import FixedShape
 from harness.engine.shapes.reranked import RerankedShape
 from harness.engine.tree import Path, Shape
@@ -22,6 +23,13 @@ MAX_FILE_MIB = 16  # several times what the longest paths take
 
 def chain(depth: int | None = None) -> Shape:
     return kary(depth, 1)
+
+
+def adaptive(depth: int | None = None, threshold: float = 0.5) -> Shape:
+    """A chain that stops before the first depth whose confidence is below `threshold`."""
+    if type(threshold) not in (int, float) or not 0 <= threshold <= 1:
+        raise UserError(f"tree.threshold={threshold} is out of range. Use a probability, from 0 to 1.")
+    return AdaptiveShape(_depth(depth), threshold)
 
 
 def kary(depth: int | None = None, width: int = 2) -> Shape:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from harness.engine.tree import Draft, Level, Path, Rank, Shape, Tree, ancestry
+from harness.engine.tree import ABSENT, Draft, Level, Path, Rank, Shape, Tree, ancestry
 
 
 class _Stage(NamedTuple):
@@ -67,8 +67,12 @@ class FixedShape(Shape):
             if children.q is not None:
                 q = children.q.new_zeros(size, self.nodes + 1, tree.vocab_size) if q is None else q
                 q.index_copy_(1, stage.nodes, children.q)
+            if tree.threshold and tree.eager and (levels[-1] == ABSENT).all():
+                levels.pop()
+                break
         sight = mask.expand(size, -1, -1), depths.expand(size, -1)
-        return Draft(torch.cat(levels, 1), parents.expand(size, -1), q, entries.expand(size, -1), sight)
+        draft = Draft(torch.cat(levels, 1), parents.expand(size, -1), q, entries.expand(size, -1), sight)
+        return draft.first(draft.tokens.shape[1])
 
     def _plan(self, device: torch.device, drawn: bool) -> _Plan:
         def tensor(values: Iterable[int]) -> Tensor:
