@@ -4,7 +4,7 @@ discount: 0.6  # step j weighs discount^j
 vocabulary: 16384  # the commonest answer tokens
 loss_vocabulary: null  # a narrower one for the loss alone, which is cheaper; null is all of it
 state_weight: 3.0  # of the squared error against the target's final state; 0 is EAGLE-3's own loss
-taps: null  # three block boundaries; null is 2, L // 2 and L - 3
+taps: null  # null is 2, L // 2 and L - 3. Every server reads three different ones from 1 to L - 1
 intermediate_size: null  # null follows the target, here and below
 heads: null
 kv_heads: null

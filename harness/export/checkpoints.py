@@ -6,12 +6,15 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+from harness.sources import local_path
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 SHIPPED = "pkg://strategies/heads/"
@@ -27,6 +30,10 @@ class ModelFiles:
     def on_hub(self) -> bool:
         was_folder = "sha256:" in self.weights
         return bool(HUB_ID.fullmatch(self.path)) and not was_folder and not Path(self.path).is_dir()
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.startswith(SHIPPED)
 
     def stem(self, *inputs: str) -> str:
         """For a file that is made from it and from `inputs`. Other weights give another name."""
@@ -44,6 +51,10 @@ class ModelFiles:
 
     @cached_property
     def folder(self) -> Path | None:
+        if self.is_shipped:
+            return local_path(self.path)
+        if not self.path:
+            return None
         if not self.on_hub:
             return Path(self.argument)
         with suppress(OSError, ValueError):
@@ -64,14 +75,49 @@ class ModelFiles:
     def has_weights(self) -> bool:
         return bool(self.folder and any(any(self.folder.glob(kind)) for kind in ("*.safetensors", "*.bin")))
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """With the keys of a multimodal model's language model, or of a speculators drafter's layers."""
+        inner = self.config.get("text_config") or self.config.get("transformer_layer_config")
+        return self.config | inner if isinstance(inner, dict) else self.config
+
+    def size(self, key: str) -> int | None:
+        return value if type(value := self.text_config.get(key)) is int else None
+
+    @property
+    def scales_rope(self) -> bool:
+        return "factor" in str([self.text_config.get(key) for key in ("rope_scaling", "rope_parameters")])
+
     @cached_property
+    def tensors(self) -> frozenset[str]:
+        """The names in its safetensors files."""
+        names: set[str] = set()
+        for path in self.folder.glob("*.safetensors") if self.folder else ():
+            with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+                names.update(file.keys())
+        return frozenset(names)
+
+    @property
     def is_compact(self) -> bool:
-        """Whether it is the trainer's copy without output heads, which only specsweep can rebuild."""
-        if self.folder and "specsweep_format" in self.config:
-            with (
-                suppress(OSError, SafetensorError),
-                safe_open(self.folder / "model.safetensors", "np") as file,
-            ):
-                names = file.keys()
-                return not any(name.startswith("lm_head") for name in names)
-        return self.path.startswith(SHIPPED)
+        """Whether it is the trainer's copy without output heads."""
+        headless = self.tensors and not any(name.startswith("lm_head") for name in self.tensors)
+        return self.is_shipped or bool("specsweep_format" in self.config and headless)
+
+
+def differing_token(one: ModelFiles, other: ModelFiles) -> int | None:
+    """The first id that their tokenizers give to different tokens, where both are on this machine."""
+    if not (one.folder and other.folder):
+        return None
+    try:
+        return _differing(*((files / "tokenizer.json").read_bytes() for files in (one.folder, other.folder)))
+    except Exception:  # A file that is absent, or that tokenizers can't read. It raises a bare Exception.
+        return None
+
+
+@lru_cache(maxsize=4)
+def _differing(one: bytes, other: bytes) -> int | None:
+    ours, theirs = (
+        {index: token for token, index in Tokenizer.from_buffer(text).get_vocab().items()}
+        for text in (one, other)
+    )
+    return min((index for index, token in ours.items() if theirs.get(index, token) != token), default=None)

@@ -47,7 +47,7 @@ class Chooser:
         planned = {each.setting: each.plain() for each in self._ranked} | timed
         if self._results.plan and len(planned) > 1 and self._server.schedules:
             picks = self._one_drafter(sorted(planned.values(), key=lambda plain: plain.facts.batch_size))
-            if all(pick.is_plain or pick.strategy in self._server.schedules for pick in picks):
+            if self._server.can_schedule(picks):
                 deepest = max(picks, key=lambda pick: pick.tree.depth)
                 return [replace(deepest, schedule=tuple(picks), notes=(OWN_COSTS,) * self._own_costs)]
         return [self._best_beside(plain).noting(*[OWN_COSTS] * self._own_costs) for plain in timed.values()]
@@ -62,14 +62,15 @@ class Chooser:
                 f"{name} has no result. It is marked {cell.facts.status}: {cell.facts.reason}\n"
                 "Choose another cell, or leave out --cell for the best."
             )
-        if obstacle := self._server.obstacle(cell):
-            raise UserError(
-                f"{name} cannot be exported. {obstacle}\n"
-                f"Leave out --cell for the best cell that {self._server.name} can run."
-            )
+        if obstacle := self._server.obstacle(cell, older=True):
+            remedy = f"\nLeave out --cell for the best cell that {self._server.name} can run."
+            remedy *= not self._server.target_obstacle(cell)
+            raise UserError(f"{name} cannot be exported. {obstacle}{remedy}")
         setup = cell
-        if reason := self._hindrance(cell):
+        if reason := self._inexpressible(cell):
             setup = self._substitute(cell).noting(f"{reason} This takes its place.")
+        if retired := self._server.retired.get(cell.strategy):
+            setup = setup.noting(f"Warning: {retired}")
         if cell.facts.lossless == "fault":
             setup = setup.noting(f"Warning: the output of {name} was faulty, so do not trust its speed-up.")
         elif cell.facts.lossless == "lossy" or cell.facts.verify == "typical":
@@ -91,7 +92,7 @@ class Chooser:
 
         The drafter whose speed-ups have the greatest product sets the mark that a simpler one must meet.
         """
-        offers = [self._offers(plain) for plain in plains]
+        offers = [[each for each in self._offers(plain) if each.tree.kind == "chain"] for plain in plains]
         families = dict.fromkeys(each.family for pool in offers for each in pool)
         own = [[[e for e in pool if e.is_plain or e.family == one] for pool in offers] for one in families]
         marks = max(own, key=lambda pools: math.prod(pool[0].speedup.value for pool in pools))
@@ -147,13 +148,16 @@ class Chooser:
         if hindrance := self._hindrance(faster):
             return hindrance
         if self._is_clearly_slower(choice, faster):
-            return f"{faster} is faster here, but one server loads one drafter."
+            limit = "loads one drafter" if faster.tree.kind == "chain" else "varies only a chain's length"
+            return f"{faster} is faster here, but one server {limit}."
         remedy = "More prompts would tell" if faster.basis == "measured" else "It is only predicted"
         return f"{faster} is ahead, but not clearly, so the simpler setup is taken. {remedy}."
 
     def _substitute(self, cell: Deployment) -> Deployment:
         """The cell's drafter under the best tree that the server has."""
-        kin = (each for each in self._in(cell) if each.family == cell.family and not self._hindrance(each))
+        kin = (
+            each for each in self._in(cell) if each.family == cell.family and not self._inexpressible(each)
+        )
         tree = self._server.nearest(cell)
         return next(kin, replace(cell, tree=tree, basis="untried", speedup=Interval()))
 
@@ -161,6 +165,9 @@ class Chooser:
         """Why the server cannot run it as it is."""
         if obstacle := self._server.obstacle(setup):
             return f"Passed over {setup}: {obstacle}"
+        return self._inexpressible(setup)
+
+    def _inexpressible(self, setup: Deployment) -> str | None:
         if self._server.nearest(setup) != setup.tree:
             return f"{self._server.name} {self._server.trees}, so it cannot express {setup}."
         return None

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,10 +23,11 @@ UNKNOWN = Interval()
 
 @dataclass(frozen=True)
 class TreeSize:
-    kind: Literal["chain", "dynamic", "other"]
+    kind: Literal["chain", "adaptive", "dynamic", "other"]
     depth: int
     nodes: int  # without the root
     width: int
+    threshold: float = 0.0  # the confidence below which an adaptive chain stops
 
     @classmethod
     def chain(cls, depth: int) -> "TreeSize":
@@ -35,6 +36,8 @@ class TreeSize:
     def __str__(self) -> str:
         if self.kind == "chain":
             return f"a chain of {self.depth}"
+        if self.kind == "adaptive":
+            return f"a chain of up to {self.depth} that stops below a confidence of {self.threshold:g}"
         return f"a dynamic tree of depth {self.depth}, width {self.width} and {self.nodes} nodes"
 
 
@@ -47,6 +50,8 @@ class Deployment:
     dtype: str | None  # None for `auto` in a cell that has not run
     trust_remote_code: bool
     chat_template: str | None
+    model_options: Mapping[str, Any] = field(default_factory=dict)  # its adapter and quantisation
+    is_plugin: bool = False  # whether its strategy is the user's own, whatever its name
     setting: str = ""
     speedup: Interval = UNKNOWN  # end to end, so with prefill
     timed: bool = True  # False for a cell that did not run, or whose runner has no clock
@@ -79,6 +84,20 @@ class Deployment:
         """Whether concurrent requests are held to the batch size, which is to keep a speed-up."""
         return self.timed and not (self.is_plain or self.schedule)
 
+    @property
+    def drafts_itself(self) -> bool:
+        return self.drafter.path == self.target.path
+
+    @property
+    def drafter_is_bundled(self) -> bool:
+        """Whether a server finds it in the target's own files."""
+        return self.strategy == "mtp" and (self.drafts_itself or not self.drafter.path)
+
+    @property
+    def has_confidence(self) -> bool:
+        """False for a DSpark drafter that is known to lack its confidence head."""
+        return not self.drafter.tensors or any("confidence_head" in name for name in self.drafter.tensors)
+
     def option(self, key: str, default: Any = None) -> Any:
         return self.facts.options.get(key, default)
 
@@ -103,14 +122,17 @@ class Deployment:
 def deployment(facts: store.CellFacts, config: Mapping[str, Any], weights: Mapping[str, Any]) -> Deployment:
     """A cell by its settings alone. `config` is its resolved config."""
     model, drafter = config.get("model", {}), facts.drafter or ""
+    origin = (config.get("strategy") or {}).get("_target_")
     return Deployment(
         facts=facts,
-        tree=_tree(facts),
+        tree=_tree(facts, config.get("tree") or {}),
         target=ModelFiles(facts.model, model.get("revision"), str(weights.get(facts.model) or "")),
         drafter=ModelFiles(drafter, None, str(weights.get(drafter) or "")),
         dtype=facts.dtype if model.get("dtype", "auto") == "auto" else model["dtype"],
         trust_remote_code=bool(model.get("trust_remote_code")),
         chat_template=model.get("chat_template"),
+        model_options={key: model[key] for key in ("adapter", "quantize") if model.get(key)},
+        is_plugin=bool(origin) and not str(origin).startswith("strategies."),
     )
 
 
@@ -137,6 +159,8 @@ def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deploy
     """The plan's chains that have a prediction and no measurement, at every batch size."""
     rows, estimated = plan.throughput, set(plan.candidates["drafter"][~plan.candidates["exact"]])
     baselines = {cell.facts.batch_size: cell for cell in cells if cell.is_plain}
+    files: dict[str | None, ModelFiles] = {cell.drafter.path: cell.drafter for cell in cells}
+    plugins = {cell.strategy for cell in cells if cell.is_plugin}
     chains = rows[~rows["measured"] & (rows["nodes"] == rows["depth"]) & (rows["depth"] > 0)]
     for row in chains.itertuples() if baselines else ():
         drafter, size = plan.stored.drafters[row.drafter], int(row.batch_size)
@@ -147,19 +171,22 @@ def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deploy
             facts=replace(facts, batch_size=size),
             speedup=Interval(float(row.end_to_end_speedup)),
             tree=TreeSize.chain(int(row.depth)),
-            drafter=ModelFiles(drafter.path or ""),
+            drafter=files.get(drafter.path) or ModelFiles(drafter.path or ""),
+            is_plugin=drafter.strategy in plugins,
             basis="predicted",
             notes=("The prediction rests on estimated acceptance.",) * (row.drafter in estimated),
         )
 
 
-def _tree(facts: store.CellFacts) -> TreeSize:
+def _tree(facts: store.CellFacts, config: Mapping[str, Any]) -> TreeSize:
     """By its shape rather than its name: `tree=kary tree.width=1` is a chain."""
     if paths := facts.tree_paths:
         depth, width = max(map(len, paths)), 1 + max(map(max, paths))
         return TreeSize.chain(depth) if width == 1 else TreeSize("other", depth, len(paths), width)
     depth = facts.draft_length or 0
     nodes, width = facts.nodes or depth, facts.tree_width or DYNAMIC_WIDTH
-    if facts.tree in (None, "chain") or (facts.tree == "dynamic" and 1 in (width, nodes)):
+    if facts.tree == "adaptive" and (threshold := config.get("threshold")):
+        return TreeSize("adaptive", depth, depth, 1, threshold)
+    if facts.tree in (None, "chain", "adaptive") or (facts.tree == "dynamic" and 1 in (width, nodes)):
         return TreeSize.chain(min(depth, nodes))
     return TreeSize("dynamic" if facts.tree == "dynamic" else "other", min(depth, nodes), nodes, width)

@@ -14,6 +14,7 @@ class Site:
     dtype: str | None = None  # None takes the cell's
     context: int | None = None  # the most tokens of one request; None takes the target's limit
     folder: Path = Path()  # for the files that are made beforehand
+    copies: Path | None = None  # for plain copies of drafters, in place of `folder`
     program: Sequence[str] = ()  # in place of the server's usual one
     python: str = "python"
     converter: str | None = None  # llama.cpp's convert_hf_to_gguf.py on this machine
@@ -27,6 +28,7 @@ class Step:
 
     command: Sequence[str]
     output: str  # a file or a folder, and one of the command's words
+    own: bool = False  # it needs nothing but specsweep
 
     def writing(self, path: str) -> list[str]:
         """The command with another output, to be renamed once it is whole."""
@@ -38,6 +40,7 @@ class Launch:
     lines: list[list[str]]  # the command's words, grouped as they are printed
     environment: dict[str, str] = field(default_factory=dict)
     preparation: list[Step] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # the text of each that the command reads
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -51,7 +54,7 @@ class Launch:
         if value is not None:
             self.add(flag, value)
 
-    def prepare(self, output: str, *command: str) -> str:
-        if (step := Step(command, output)) not in self.preparation:
+    def prepare(self, output: str, *command: str, own: bool = False) -> str:
+        if (step := Step(command, output, own)) not in self.preparation:
             self.preparation.append(step)
         return output

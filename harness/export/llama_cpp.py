@@ -4,7 +4,8 @@ from pathlib import Path
 from types import MappingProxyType
 
 from harness.export.checkpoints import ModelFiles
-from harness.export.deployments import Deployment
+from harness.export.deployments import Deployment, TreeSize
+from harness.export.heads import ARCHITECTURE, Eagle3Head, Eagle3Reader
 from harness.export.launch import Launch, Site
 from harness.export.server import Server
 
@@ -14,15 +15,57 @@ QUANTISED = {"int8": "Q8_0", "int4": "Q4_K_S"}
 
 class LlamaCpp(Server):
     name = "llama.cpp"
-    version = "commit 001648d"
+    runner = "llama_cpp"
+    version = "commit f5e6915"
+    has_run = True
     program = ("llama-server",)
     port = 8080
-    methods = MappingProxyType({"draft": "draft-simple", "ngram": "ngram-simple", "eagle3": "draft-eagle3"})
+    methods = MappingProxyType(
+        {"draft": "draft-simple", "ngram": "ngram-simple"}
+        | {name: f"draft-{name}" for name in ("eagle3", "mtp", "dflash", "dspark")}
+    )
+    eagle3 = Eagle3Reader(
+        "top",
+        ("norm_before_fc", "norm_before_residual"),
+        architectures=(ARCHITECTURE, "LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel"),
+        lost_taps="For a Llama, among others, llama.cpp feeds zeros in its place, so it will accept less.",
+    )
+    trees = "drafts only chains, and cuts short only those of a drafter with weights"
     quantises = True
+    spare_tokens = 128
+
+    def obstacle(self, cell: Deployment, older: bool = False) -> str | None:
+        if found := super().obstacle(cell, older):
+            return found
+        drafter, head = cell.drafter, Eagle3Head(cell)
+        lacks = {}
+        if cell.strategy == "eagle3":
+            lacks = {
+                f"has the taps {head.taps}, and it needs exactly three": head.taps is not None
+                and len(head.taps) != 3,
+                "has several layers": (drafter.size("num_hidden_layers") or 1) > 1,
+                "has fc_norm": head.has("fc_norm"),
+                "has biases": any(name.endswith(".bias") for name in drafter.tensors),
+                "norms its queries and keys": head.norms_queries,
+            }
+        elif cell.strategy == "dspark":
+            kind = (drafter.config.get("dflash_config") or {}).get("markov_head_type")
+            kind = kind or drafter.config.get("markov_head_type") or "vanilla"
+            lacks = {f"has a Markov head of type {kind}": kind != "vanilla"}
+        elif cell.strategy == "mtp":
+            lacks = {"is not in the target's own checkpoint": not cell.drafter_is_bundled}
+        if reason := next((reason for reason, holds in lacks.items() if holds), None):
+            return f"llama.cpp cannot run {drafter.path}, which {reason}. Use another drafter or server."
+        return None
+
+    def nearest(self, cell: Deployment) -> TreeSize:
+        rated = cell.has_confidence if cell.strategy == "dspark" else cell.strategy != "ngram"
+        return cell.tree if cell.tree.kind == "adaptive" and rated else super().nearest(cell)
 
     def serve(self, cell: Deployment, site: Site) -> Launch:
         launch = Launch([[*site.program]])
-        launch.add("--model", _target_file(launch, cell, site))
+        file = _whole_target(launch, cell, site)
+        launch.add("--model", _quantised(launch, site, file, cell.model_options.get("quantize")))
         if site.context:  # Its slots share it.
             launch.add("--ctx-size", site.context * cell.facts.batch_size)
         if cell.is_capped or cell.facts.batch_size > 1:  # Plain decoding needs slots, but no cap.
@@ -30,7 +73,7 @@ class LlamaCpp(Server):
         return launch
 
     def speculate(self, launch: Launch, cell: Deployment, site: Site) -> None:
-        launch.add("--spec-type", self.methods[cell.strategy])
+        launch.add("--spec-type", self.methods[cell.strategy])  # draft-dflash finds a block's head itself.
         launch.add("--spec-draft-n-max", cell.tree.depth)
         if cell.strategy == "ngram":
             # It drops a draft that is shorter than its match, so a longer match would never draft.
@@ -41,8 +84,31 @@ class LlamaCpp(Server):
                 f"llama.cpp looks up n-grams of one size only, here {size}, so acceptance will differ."
             )
             return
-        launch.add("--spec-draft-model", site.drafter_gguf or _drafter_file(launch, cell, site))
-        launch.add("--spec-draft-p-min", 0)  # Above 0, it cuts a chain short where the drafter is unsure.
+        if not cell.drafter_is_bundled:
+            file = self._drafter_file(launch, cell, site)
+            launch.add("--spec-draft-model", _quantised(launch, site, file, cell.option("quantize")))
+        # Above 0, it cuts a chain short where the drafter is unsure. Its default has not always been 0.
+        launch.add("--spec-draft-p-min", f"{cell.tree.threshold:g}")
+        if cell.tree.threshold:
+            launch.notes.append(
+                "Some earlier builds take DSpark's threshold as --spec-draft-conf-min."
+                if cell.strategy == "dspark"
+                else "llama.cpp takes a token's probability among the best few, so it stops later than we do."
+            )
+
+    def _drafter_file(self, launch: Launch, cell: Deployment, site: Site) -> str:
+        target = cell.target
+        if site.drafter_gguf:
+            if cell.strategy == "eagle3":
+                launch.notes += self.eagle3.warnings(self.name, Eagle3Head(cell))
+            return site.drafter_gguf
+        if cell.drafts_itself:
+            return _whole_target(launch, cell, site)
+        drafter = self.drafter_files(launch, cell, site)
+        if cell.strategy == "draft":
+            return _convert(launch, drafter, site, f"{drafter.stem()}-draft")
+        beside = "--target-model-dir", _folder(launch, target, site, target.stem())
+        return _convert(launch, drafter, site, f"{drafter.stem(target.weights)}-{cell.strategy}", *beside)
 
 
 def _folder(launch: Launch, checkpoint: ModelFiles, site: Site, stem: str) -> str:
@@ -63,22 +129,17 @@ def _convert(launch: Launch, checkpoint: ModelFiles, site: Site, stem: str, *ext
     return launch.prepare(file, *converter, folder, *extra, "--outtype", outtype, "--outfile", file)
 
 
-def _target_file(launch: Launch, cell: Deployment, site: Site) -> str:
+def _whole_target(launch: Launch, cell: Deployment, site: Site) -> str:
     return site.target_gguf or _convert(launch, cell.target, site, cell.target.stem())
 
 
-def _drafter_file(launch: Launch, cell: Deployment, site: Site) -> str:
-    target, drafter = cell.target, cell.drafter
-    if drafter.path == target.path and not target.revision:
-        file = _target_file(launch, cell, site)
-    elif cell.strategy == "draft":
-        file = _convert(launch, drafter, site, f"{drafter.stem()}-draft")
-    else:
-        beside = "--target-model-dir", _folder(launch, target, site, target.stem())
-        file = _convert(launch, drafter, site, f"{drafter.stem(target.weights)}-{cell.strategy}", *beside)
-    if kind := QUANTISED.get(cell.option("quantize")):
-        small = str(site.folder / f"{Path(file).stem}-{kind}.gguf")
-        program = str(Path(site.program[0]).with_name("llama-quantize"))
-        launch.notes.append(f"{kind} rounds differently from our quantisation, so acceptance will differ.")
-        return launch.prepare(small, program, file, small, kind)
-    return file
+def _quantised(launch: Launch, site: Site, file: str, scheme: str | None) -> str:
+    if not scheme:
+        return file
+    kind = QUANTISED[scheme]
+    small = str(site.folder / f"{Path(file).stem}-{kind}.gguf")
+    program = str(Path(site.program[0]).with_name("llama-quantize"))
+    launch.notes.append(
+        f"{kind} rounds differently from our {scheme}, so its tokens and acceptance will differ."
+    )
+    return launch.prepare(small, program, file, small, kind)

@@ -3,43 +3,88 @@
 import math
 import shlex
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from harness.errors import UserError
 from harness.export.deployments import Deployment
-from harness.export.launch import Site
+from harness.export.launch import Launch, Site, Step
 from harness.export.server import Server
 
 WIDTH = 100
-EAGLE3_OVERRIDES = ("taps", "rope_theta", "norm_output")
 
 
-def script(server: Server, setups: Sequence[Deployment], site: Site) -> str:
+def script(
+    server: Server, setups: Sequence[Deployment], site: Site, make: Callable[[Step], str | None]
+) -> str:
+    """`make` is given each step that needs nothing but specsweep, and says why if it could not do it."""
+    refusals = [server.target_obstacle(setup) for setup in setups]
+    if all(refusals):
+        raise UserError(f"This run cannot be exported. {refusals[0]}")
+    untried = "" if server.has_run else ", but not run on it"
     header = (
-        f"Flags checked against {server.name} at {server.version}, but not run on it. Speed-ups are those "
-        f"of specsweep's engine, unless a runner or your costs are named, and {server.name}'s will differ."
+        f"Flags checked against {server.name} at {server.version}{untried}. "
+        "Speed-ups are those of specsweep's engine, unless a runner or your costs are named, and "
+        f"{server.name}'s will differ."
     )
-    if len(setups) > 1:
-        header += f" There is one command for each of {len(setups)} settings: start the one that you need."
-    return "\n\n".join([_paragraph(header), *(_block(server, setup, site) for setup in setups)])
+    if (count := refusals.count(None)) > 1:
+        header += f" There is one command for each of {count} settings: start the one that you need."
+    blocks = [
+        _paragraph(f"[{setup.setting}] has no command. {refusal}")
+        if refusal
+        else _block(server, setup, site, make)
+        for setup, refusal in zip(setups, refusals, strict=True)
+    ]
+    return "\n\n".join([_paragraph(header), *blocks])
 
 
-def _block(server: Server, setup: Deployment, site: Site) -> str:
-    launch = server.launch(setup, site)
+def _block(server: Server, setup: Deployment, site: Site, make: Callable[[Step], str | None]) -> str:
+    launch = _as_it_ran(server, setup, site)
     choices = [note for each in setup.schedule for note in (*_headline(each), *each.notes)]
     if not choices:
         choices = [*[f"[{setup.setting}]"] * bool(setup.setting), *_headline(setup)]
+    elif not (largest := setup.schedule[-1]).is_plain:
+        choices.append(f"Drafting stops above batch size {largest.facts.batch_size}, the largest planned.")
     if setup.is_capped:
         choices.append(
             f"Concurrent requests are capped at {setup.facts.batch_size}, since a speed-up holds only near "
             "its batch size. For other loads, see python -m harness.plan."
         )
-    notes = [*choices, *setup.notes, *launch.notes, *_left_behind(setup)]
+    failures = [failure for step in launch.preparation if step.own and (failure := make(step))]
+    notes = [*choices, *setup.notes, *launch.notes, *failures, *_left_behind(setup, site)]
     lines = [_paragraph(note) for note in notes]
-    if launch.preparation:
+    steps = [step for step in launch.preparation if step.own or site.converter]
+    if manual := [step for step in launch.preparation if step not in steps]:
         lines.append(_paragraph(f"{server.name} reads only GGUF files. Make them first, with its converter:"))
-        lines += [f"#   {_printable(shlex.join(step.command))}" for step in launch.preparation]
-    return "\n".join([*lines, " \\\n    ".join(map(_quoted, launch.lines))])
+        lines += [f"#   {_printable(shlex.join(step.command))}" for step in manual]
+    if site.folder != Path() and (steps or launch.files):
+        lines.append(_quoted(["mkdir", "-p", str(site.folder)]))
+    lines += map(_once, steps)
+    lines += [f"cat > {_quoted([name])} <<'EOF'\n{text}EOF" for name, text in launch.files.items()]
+    variables = "".join(f"{name}={_quoted([value])} " for name, value in launch.environment.items())
+    return "\n".join([*lines, variables + " \\\n    ".join(map(_quoted, launch.lines))])
+
+
+def _as_it_ran(server: Server, setup: Deployment, site: Site) -> Launch:
+    """With the runner's own flags and files, where this very server was timed."""
+    options = setup.facts.runner_options if setup.facts.runner == server.runner else {}
+    ready = replace(site, target_gguf=options.get("gguf"), drafter_gguf=options.get("draft_gguf"))
+    launch = server.launch(setup, ready)
+    if args := options.get("args"):
+        launch.add(*args)
+    if options.get("url"):
+        launch.notes.append("The run used a server that was already running. Add the flags that it had.")
+    return launch
+
+
+def _once(step: Step) -> str:
+    """Under another name at first, so that an interrupted step is not taken for done."""
+    part = f"{step.output}.part"
+    if step.own:  # It sees to that itself.
+        return f"[ -e {_quoted([step.output])} ] ||\n    {_quoted(step.command)}"
+    rename = _quoted(["mv", part, step.output])
+    return f"[ -e {_quoted([step.output])} ] || {{\n    {_quoted(step.writing(part))} &&\n    {rename}\n}}"
 
 
 def _headline(setup: Deployment) -> Iterator[str]:
@@ -64,9 +109,11 @@ def _headline(setup: Deployment) -> Iterator[str]:
             yield "That is not clearly faster than plain decoding."
 
 
-def _left_behind(setup: Deployment) -> Iterator[str]:
+def _left_behind(setup: Deployment, site: Site) -> Iterator[str]:
     """What the cell ran with, and the command does not carry."""
     facts = setup.facts
+    if not site.dtype and setup.dtype == "float32":
+        yield "The run was in float32. On a GPU that is slow, or refused: export with --dtype bfloat16 there."
     if facts.temperature > 0:
         yield (
             f"Set sampling in each request. The run used temperature={facts.temperature:g}, "
@@ -80,10 +127,6 @@ def _left_behind(setup: Deployment) -> Iterator[str]:
         yield from (f"In the run: {note}" for note in facts.notes if path in note)
     if facts.verify == "rejection":
         yield "The run sampled its drafts. A server drafts greedily by default, so acceptance will differ."
-    if overrides := [
-        f"{key}={setup.option(key)}" for key in EAGLE3_OVERRIDES if setup.option(key) is not None
-    ]:
-        yield f"The run set {', '.join(overrides)}. The server follows the drafter's config.json: mend that."
 
 
 def _paragraph(text: str) -> str:

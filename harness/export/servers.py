@@ -12,9 +12,15 @@ from harness.export.launch import Launch, Site
 from harness.export.llama_cpp import LlamaCpp
 from harness.export.server import Server
 from harness.export.sglang import SGLang
+from harness.export.trtllm import TensorRT
 from harness.export.vllm import VLLM
 
-SERVERS: dict[str, Server] = {"vllm": VLLM(), "sglang": SGLang(), "llama.cpp": LlamaCpp()}
+SERVERS: dict[str, Server] = {
+    "vllm": VLLM(),
+    "sglang": SGLang(),
+    "llama.cpp": LlamaCpp(),
+    "trtllm": TensorRT(),
+}
 
 
 def launch_cell(
@@ -48,6 +54,7 @@ def _describe(cell: Cell, shape: Any, weights: Mapping[str, str]) -> Deployment:
         model_options=cell.model.options,
         drafter=cell.drafter_path,
         batch_size=cell.batch_size,
+        temperature=cell.sampling.temperature,
     )
     config = {"model": asdict(cell.model), "strategy": {"_target_": cell.strategy.target}, "tree": tree}
     return deployment(facts, config, weights)

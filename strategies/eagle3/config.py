@@ -9,11 +9,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from harness.engine import Model
 from harness.errors import IncompatibleError, UserError
+from harness.taps import TAPS, default_taps, named_taps
 from strategies.eagle3.network import Architecture
 
 log = logging.getLogger(__name__)
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 LLAMA_KEYS = (
     *SIZES,
@@ -73,22 +73,10 @@ def flatten(path: str, config: Mapping[str, Any]) -> dict[str, Any]:
 def choose_taps(
     path: str, config: Mapping[str, Any], target: Model, override: Sequence[int] | None, notes: list[str]
 ) -> tuple[int, ...]:
-    """Block boundaries, from the first key that has some. Ids that count block outputs are one less."""
+    """Block boundaries, from the first key that has some."""
     layers = target.layer_count
-    given = {
-        TAPS: (config.get(TAPS), 0),
-        f"eagle_config.{TAPS}": (nested := config.get("eagle_config", {}).get(TAPS), 1),
-        "target_layer_ids": (config.get("target_layer_ids"), 1),
-        "layer_ids": (config.get("layer_ids"), 0),
-    }
-    found = {}
-    for key, (ids, shift) in {} if override else given.items():
-        if ids and not (isinstance(ids, list) and all(type(index) is int for index in ids)):
-            raise UserError(f"The {key} of {path} is {ids!r}, not a list of layers. Set strategy.taps.")
-        if ids:  # Nested ids are written both ways, so we go by what they can only be.
-            boundaries = ids is nested and (ids[0] == 2 or layers in ids)
-            found[key] = sorted(ids if boundaries else (index + shift for index in ids))
-    taps = sorted(override or next(iter(found.values()), [2, layers // 2, layers - 3]))
+    found = {} if override else named_taps(path, config, layers)
+    taps = sorted(override or next(iter(found.values()), default_taps(layers)))
     if any(each != taps for each in found.values()):
         notes.append(
             f"The keys of {path} name different taps, {found}. The first is used; see strategy.taps."

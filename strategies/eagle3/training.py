@@ -1,5 +1,6 @@
 """Training an EAGLE-3 drafter with the training-time test: later steps read the drafter's own states."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -14,10 +15,13 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from harness.engine import Model
 from harness.engine.trainee import Batch
 from harness.errors import UserError
+from harness.taps import default_taps, is_portable, tap_keys
 from strategies.distillation import Depth, Discount, Distillation, InputScale, Weight, plain_tensors
-from strategies.eagle3.config import TAPS, architecture, choose_taps
+from strategies.eagle3.config import architecture, choose_taps
 from strategies.eagle3.network import Network
 from strategies.eagle3.warm_start import CorpusSample, warm_start
+
+log = logging.getLogger(__name__)
 
 
 class Rollout:
@@ -52,6 +56,22 @@ class Rollout:
         return output.flatten(0, 1).transpose(0, 1)[None]
 
 
+def _taps(target: Model, given: Sequence[int] | None) -> tuple[int, ...]:
+    layers = target.layer_count
+    if not given and layers >= 4 and not is_portable(default_taps(layers), layers):
+        given = 1, layers // 2, layers - 1  # In a shallow target, two of the usual ones coincide.
+    taps = choose_taps("The recipe", {}, target, given, [])
+    if not is_portable(taps, layers):
+        log.warning(
+            "Some servers cannot read the taps %s: llama.cpp needs exactly three, and feeds zeros for one "
+            "after the last block. For a head that every server reads, give three different recipe.taps "
+            "from 1 to %d.",
+            list(taps),
+            layers - 1,
+        )
+    return taps
+
+
 class Eagle3Trainee(Distillation):
     """Sizes that are left unset follow the target's."""
 
@@ -71,7 +91,7 @@ class Eagle3Trainee(Distillation):
         rope_theta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e6,
     ) -> None:
         super().__init__(target, depth, discount, vocabulary, loss_vocabulary, state_weight)
-        self.taps = choose_taps("The recipe", {}, target, taps, [])
+        self.taps = _taps(target, taps)
         geometry = next(iter(target.geometry.values()))
         heads, kv_heads = heads or target.config.num_attention_heads, kv_heads or geometry.heads
         head_size = head_size or geometry.key_size
@@ -99,7 +119,7 @@ class Eagle3Trainee(Distillation):
             "vocab_size": target.vocab_size,
             "draft_vocab_size": self.vocabulary,
             "tie_word_embeddings": False,
-            TAPS: list(self.taps),
+            **tap_keys(self.taps, target.layer_count),
         }
         self.network = Network(architecture(self.config, len(self.taps), target.hidden_size))
         self._scale = InputScale(len(self.taps) * target.hidden_size)
@@ -141,9 +161,11 @@ class Eagle3Trainee(Distillation):
             name.replace("layers.0.", "midlayer."): t for name, t in plain_tensors(self.network).items()
         }
         ids = self.token_ids.cpu()
-        tensors["d2t"] = ids - torch.arange(len(ids))
+        if len(ids) < self.target.vocab_size:  # vLLM rejects a d2t of every token.
+            tensors["d2t"] = ids - torch.arange(len(ids))
+            if not compact:
+                tensors["t2d"] = torch.isin(torch.arange(self.target.vocab_size), ids)
         if not compact:
-            tensors["t2d"] = torch.isin(torch.arange(self.target.vocab_size), ids)
             tensors["lm_head.weight"] = self.head.bfloat16()
         return self.config, tensors
 

@@ -1,10 +1,14 @@
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from harness.analysis import load, store
 from harness.analysis.stored_plan import Candidate, PlannedDrafter, StoredPlan, write_plan
@@ -17,13 +21,22 @@ printf '\\1'
 """
 
 
+def checkpoint(name, tensors=(), **config):
+    Path(name).mkdir()
+    Path(name, "config.json").write_text(json.dumps(config))
+    save_file({tensor: np.zeros(1) for tensor in tensors}, f"{name}/model.safetensors")
+    return name
+
+
 class Run:
     """A stored run whose cells have exactly the speed-ups that they are given."""
 
     def __init__(self, folder):
         self.folder, self.prompts, self.prefill_s = folder, 4, 0.0
 
-    def add(self, cell, speedup=1.0, *, batch_size=1, config=None, noise=0.0, prefill_s=0.0, **facts):
+    def add(
+        self, cell, speedup=1.0, *, batch_size=1, config=None, groups=(), noise=0.0, prefill_s=0.0, **facts
+    ):
         """`speedup` is in decoding, which takes the baseline 4 s. `prefill_s` is the drafter's own."""
 
         def turns(seconds, noise=0.0, prefill_s=self.prefill_s):
@@ -47,8 +60,11 @@ class Run:
             )
         else:
             synthetic.store(self.folder, cell, **facts)
-        if config:
-            record = replace(store.read_cell(self.folder, cell), config=json.dumps({"model": config}))
+        if config or groups:
+            config, groups = config or {}, dict(groups)
+            record = replace(
+                store.read_cell(self.folder, cell), config=json.dumps({"model": config} | groups)
+            )
             store.write_cell(self.folder, record)
         return self
 
@@ -90,6 +106,10 @@ class Run:
     def dynamic(self, cell, speedup, **facts):
         return self.add(cell, speedup, tree="dynamic", draft_length=5, nodes=15, tree_width=3, **facts)
 
+    def adaptive(self, cell, speedup, **facts):
+        groups = {"tree": {"threshold": 0.4}}
+        return self.add(cell, speedup, tree="adaptive", draft_length=5, nodes=5, groups=groups, **facts)
+
     def fixed(self, cell, speedup, **facts):
         paths = [[0], [1], [0, 0], [0, 1], [0, 0, 0]]
         return self.add(cell, speedup, tree="paths", draft_length=3, nodes=5, tree_paths=paths, **facts)
@@ -107,9 +127,11 @@ def export(run, tmp_path, capsys):
     """Pipes the output into sh. Returns the arguments that each stand-in server got, and the comments."""
     programs = tmp_path / "bin"
     programs.mkdir()
-    for name in ("vllm", "python", "llama-server"):
+    for name in ("vllm", "python", "llama-server", "trtllm-serve"):
         (programs / name).write_text(STAND_IN)
         (programs / name).chmod(0o755)
+    for name in ("cat", "mkdir", "mv"):
+        (programs / name).symlink_to(shutil.which(name))
 
     def export(server, *arguments):
         assert main([str(run.folder), "--to", server, *arguments]) == 0

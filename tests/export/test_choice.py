@@ -195,10 +195,13 @@ def test_a_plan_in_which_nothing_pays_is_one_plain_command(run, export):
     assert export("vllm")[0] == [PLAIN]
 
 
-def test_medusa_keeps_one_length(run, export):
-    run.chain("medusa", 2, 3).plan(("heads", 1, 3, 3, 2, "medusa"), ("heads", 4, 1, 1, 1.5, None))
-    [words], _ = export("vllm")
-    assert speculation(words) == ("medusa", 3) and "per_batch_size" not in words[-1]
+def test_medusa_goes_to_vllm_only_by_name_and_with_a_warning(run, export):
+    run.dynamic("medusa-tree", 3).chain("medusa", 2, 3).chain("ngram", 1.5, 2)
+    [words], comments = export("vllm")
+    assert speculation(words) == ("ngram", 2) and "vLLM 0.35 has no Medusa" in comments
+    for cell in ("medusa", "medusa-tree"):
+        [words], comments = export("vllm", "--cell", cell)
+        assert speculation(words) == ("medusa", 3) and "Warning: vLLM 0.35 has no Medusa" in comments
 
 
 @pytest.mark.parametrize(("measured", "predicted", "expected"), [(0.8, 2.7, ("eagle3", 2)), (1.5, 0.9, None)])

@@ -3,11 +3,19 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import yaml
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from harness.analysis import store
+from harness.export.servers import SERVERS
+from harness.export.sglang import LONGER_CONTEXT
+from tests.export.conftest import checkpoint
 
 VLLM = ["vllm", "serve", "org/target", "--dtype", "float32", "--port", "8000", "--max-num-seqs", "1"]
 SGLANG = (
@@ -15,13 +23,6 @@ SGLANG = (
     "--max-running-requests 1"
 )
 LLAMA = "llama-server --model target-f32.gguf --parallel 1 --port 8080"
-
-
-def checkpoint(name, tensors=(), **config):
-    Path(name).mkdir()
-    Path(name, "config.json").write_text(json.dumps(config))
-    save_file({tensor: np.zeros(1) for tensor in tensors}, f"{name}/model.safetensors")
-    return name
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def checkpoint(name, tensors=(), **config):
 )
 def test_vllm(run, export, strategy, options, expected):
     run.chain(strategy, 1.5, 3, options=options)
-    [[*words, config]], comments = export("vllm")
+    [[*words, config]], comments = export("vllm", "--cell", strategy)
     assert words == [*VLLM, "--speculative-config"]
     assert json.loads(config) == {"num_speculative_tokens": 3, **expected}
     for part in ("measured 1.50x", "commit 001cd45", "not run on it", "specsweep's engine"):
@@ -105,27 +106,15 @@ def test_how_the_target_was_loaded_carries_over(run, export):
     assert "target --outtype f16 --outfile target-f16.gguf" in export("llama.cpp")[1]
 
 
-@pytest.mark.parametrize("server", ["sglang", "llama.cpp"])
+@pytest.mark.parametrize("server", ["sglang", "llama.cpp", "trtllm"])
 def test_a_missing_strategy_is_refused(run, refusal, server):
     run.chain("medusa", 2, 3)
     assert "has no medusa strategy" in refusal(server, "--cell", "medusa")
 
 
-def test_checkpoints_that_no_server_loads(run, export, refusal):
-    ours = {"specsweep_format": 1, "model_type": "medusa"}
-    drafters = {
-        "eagle3-shipped": ("pkg://strategies/heads/smollm2-360m/eagle3", "compact copy"),
-        "eagle3-packaged": ("pkg://mine/heads", "Give its folder"),
-        "medusa-compact": (checkpoint("compact", ["mixes.0.weight"], **ours), "compact copy"),
-        "medusa-original": (checkpoint("original", medusa_num_heads=2), "its own layout"),
-    }
-    for cell, (drafter, _) in drafters.items():
-        run.chain(cell, 3, 2, drafter=drafter)
-    run.chain("medusa-whole", 2, 2, drafter=checkpoint("whole.v2", ["lm_heads.0.weight"], **ours))
-    for cell, (_, reason) in drafters.items():
-        assert reason in refusal("vllm", "--cell", cell)
-    [words], _ = export("vllm")
-    assert json.loads(words[-1])["model"] == "./whole.v2"
+def test_another_package_s_checkpoint_is_refused(run, refusal):
+    run.chain("eagle3", 3, 2, drafter="pkg://mine/heads")
+    assert "Give its folder" in refusal("vllm", "--cell", "eagle3")
 
 
 def test_what_the_run_noted_of_its_drafter_is_repeated(run, export):
@@ -134,19 +123,137 @@ def test_what_the_run_noted_of_its_drafter_is_repeated(run, export):
     assert "org/drafter is untrained" in comments and "rows" not in comments
 
 
-def test_vllm_needs_equal_vocabularies(run, refusal):
-    run.chain(
-        "draft", 2, 2, model=checkpoint("big", vocab_size=64), drafter=checkpoint("small", vocab_size=60)
-    )
-    assert "equal vocabulary sizes" in refusal("vllm", "--cell", "draft")
+@pytest.mark.parametrize("server", SERVERS)
+def test_a_draft_model_needs_the_targets_vocabulary(run, export, refusal, server):
+    target = checkpoint("big", text_config={"vocab_size": 400})
+    for name, size, words in (
+        ("big", 400, "ab"),
+        ("near", 272, "a"),
+        ("far", 271, "a"),
+        ("swapped", 400, "ba"),
+    ):
+        if name != target:
+            run.chain(f"draft-{name}", 2, 2, model=target, drafter=checkpoint(name, vocab_size=size))
+        Tokenizer(WordLevel({word: index for index, word in enumerate(words)})).save(f"{name}/tokenizer.json")
+    assert "equal vocabulary sizes" in refusal(server, "--cell", "draft-far")
+    assert "token 0 of swapped" in refusal(server, "--cell", "draft-swapped")
+    if server == "llama.cpp":  # It allows 128 tokens of padding.
+        assert "draft-simple" in export(server, "--cell", "draft-near")[0][0]
+    else:
+        assert "equal vocabulary sizes" in refusal(server, "--cell", "draft-near")
 
 
-def test_sglang_is_told_of_taps_that_it_would_miss(run, export):
-    run.chain("eagle3", 2, 2, drafter=checkpoint("heads", eagle_aux_hidden_state_layer_ids=[2, 24, 32]))
-    assert "taps are [2, 24, 32]" in export("sglang")[1]
+@pytest.mark.parametrize(("positions", "allowed"), [(2048, True), (8192, False), (None, True)])
+def test_sglang_is_let_use_a_drafter_with_a_shorter_context(run, export, tmp_path, positions, allowed):
+    (tmp_path / "bin/python").write_text(f"#!/bin/sh\nprintf '%s\\0\\1' \"${LONGER_CONTEXT}\"")
+    target = checkpoint("target", max_position_embeddings=8192)
+    run.chain("draft", 2, 2, model=target, drafter=checkpoint("small", max_position_embeddings=positions))
+    assert export("sglang")[0] == [["1" * allowed]]
 
 
-@pytest.mark.parametrize("server", ["vllm", "sglang", "llama.cpp"])
+def test_the_host_port_and_dtype_may_be_given(run, export):
+    run.chain("ngram", 2, 2)
+    [words], comments = export("vllm", "--host", "::1", "--port", "81", "--dtype", "bfloat16")
+    assert "--dtype bfloat16 --host ::1 --port 81" in " ".join(words) and "float32. On a GPU" not in comments
+    assert "float32. On a GPU" in export("vllm")[1]
+    with pytest.raises(SystemExit):
+        export("vllm", "--port", "65536")
+
+
+def test_with_a_converter_the_script_makes_each_file_once(run, export, tmp_path):
+    (tmp_path / "bin/python").write_text('#!/bin/sh\nfor last; do :; done\necho "$2" >> "$last"')
+    Path("convert.py").touch()
+    run.chain("draft", 2, 2, model=checkpoint("big"), drafter=checkpoint("small"))
+    for _ in range(2):
+        [words], _ = export("llama_cpp", "--converter", "convert.py", "--files", "my files")
+        files = [Path(words[words.index(flag) + 1]) for flag in ("--model", "--spec-draft-model")]
+        assert [file.read_text() for file in files] == ["./big\n", "./small\n"]
+    assert sorted(Path("my files").absolute().iterdir()) == files
+
+
+def test_a_server_gets_the_flags_that_it_was_timed_with(run, export):
+    options = {"args": ["--tensor-parallel-size", "2"]}
+    run.chain("ngram", 2, 2, runner="vllm", runner_options=options)
+    assert export("vllm", "--cell", "ngram")[0][0][-2:] == options["args"]
+    assert "--tensor-parallel-size" not in export("sglang", "--cell", "ngram")[0][0]
+
+
+@pytest.mark.parametrize("server", SERVERS)
+@pytest.mark.parametrize(("key", "value"), [("adapter", "my/lora"), ("quantize", "int8")])
+def test_a_changed_target_is_carried_or_refused(run, export, refusal, server, key, value):
+    run.chain("ngram", 2, 2, config={key: value})
+    record = replace(store.read_cell(run.folder, "baseline"), config=json.dumps({"model": {key: value}}))
+    store.write_cell(run.folder, record)
+    for cell in ((), ("--cell", "ngram"), ("--cell", "baseline")):
+        if (server, key) == ("llama.cpp", "quantize"):
+            [words], comments = export(server, *cell)
+            assert words[2] == "target-f32-Q8_0.gguf" and "llama-quantize target-f32.gguf" in comments
+        else:
+            assert f"model.{key}={value}" in refusal(server, *cell)
+
+
+MODEL = "--speculative-draft-model-path org/drafter"
+STEPS = "--speculative-num-steps 3 --speculative-eagle-topk 1"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "sglang", "llama"),
+    [
+        ("dflash", f"DFLASH {MODEL}", "draft-dflash"),
+        ("dspark", f"DSPARK {MODEL} --speculative-dspark-block-size 3", "draft-dspark"),
+        ("mtp", f"NEXTN {STEPS}", "draft-mtp"),
+        ("eagle", f"EAGLE {MODEL} {STEPS}", None),
+        ("suffix", None, None),
+    ],
+)
+def test_the_other_strategies(run, export, refusal, strategy, sglang, llama):
+    drafter = {"mtp": "org/target", "suffix": None}.get(strategy, "org/drafter")
+    run.chain(strategy, 2, 3, drafter=drafter)
+    config = json.loads(export("vllm")[0][0][-1])
+    assert (config["method"], config["num_speculative_tokens"]) == (strategy, 3)
+    assert config.get("model") == (drafter if drafter == "org/drafter" else None)
+    if sglang:
+        expected = f"{SGLANG} --speculative-algorithm {sglang} --speculative-num-draft-tokens 4"
+        assert " ".join(export("sglang")[0][0]) == expected
+    else:
+        assert f"has no {strategy} strategy" in refusal("sglang", "--cell", strategy)
+    if llama:
+        [words], comments = export("llama.cpp")
+        assert " ".join(words).startswith(f"{LLAMA} --spec-type {llama} --spec-draft-n-max 3")
+        assert ("--spec-draft-model" in words) == ("--target-model-dir" in comments) == (strategy != "mtp")
+    else:
+        assert f"has no {strategy} strategy" in refusal("llama.cpp", "--cell", strategy)
+
+
+def test_deepspec_s_dflash_is_served_as_a_dspark(run, export):
+    drafter = checkpoint("block", architectures=["Qwen3DSparkModel"], markov_rank=0)
+    run.chain("dflash", 2, 3, drafter=drafter, options={"full_block": True, "taps": None})
+    [words], comments = export("vllm")
+    assert json.loads(words[-1])["method"] == "dspark" and "The run set full_block=True. vLLM" in comments
+
+
+def test_llama_cpp_refuses_what_its_converter_would(run, refusal):
+    run.chain("dspark", 2, 3, drafter=checkpoint("gated", markov_head_type="gated")).chain("mtp", 2, 3)
+    assert "Markov head of type gated" in refusal("llama.cpp", "--cell", "dspark")
+    assert "target's own checkpoint" in refusal("llama.cpp", "--cell", "mtp")
+
+
+def test_an_adaptive_chain_is_kept_only_where_the_server_has_one(run, export):
+    run.adaptive("draft", 2).adaptive("dspark", 2).adaptive("ngram", 2)
+    kept = {("llama.cpp", "draft"), ("llama.cpp", "dspark"), ("vllm", "dspark")}
+    for server, cell in product(SERVERS, ("draft", "dspark", "ngram")):
+        [words], comments = export(server, "--cell", cell)
+        assert ("cannot express" not in comments) == ((server, cell) in kept)
+        adapts = words[-2:] == ["--spec-draft-p-min", "0.4"] or "adaptive_verification" in words[-1]
+        assert adapts == ((server, cell) in kept)
+
+
+def test_a_plug_in_is_not_taken_for_the_built_in_of_its_name(run, refusal):
+    run.chain("suffix", 2, 3, groups={"strategy": {"_target_": "mine.Suffix"}})
+    assert "no plug-in suffix strategy" in refusal("vllm", "--cell", "suffix")
+
+
+@pytest.mark.parametrize("server", SERVERS)
 def test_awkward_names_stay_data(run, export, server):
     name = '/models/it\'s a "model" $HOME `echo x`; é\nvllm stray \\'
     run.chain("draft", 2, 2, model=name, drafter=f"{name}2", config={"chat_template": "a\nvllm b\r\\"})
@@ -154,6 +261,11 @@ def test_awkward_names_stay_data(run, export, server):
     [words], _ = export(server)
     assert server == "llama.cpp" or name in words
     assert server != "vllm" or json.loads(words[-1])["model"] == f"{name}2"
+    if server == "trtllm":
+        assert (
+            yaml.safe_load(Path(words[-1]).read_text())["speculative_config"]["speculative_model"]
+            == f"{name}2"
+        )
 
 
 def test_a_terminal_control_character_is_refused(run, refusal):
@@ -168,8 +280,8 @@ def test_home_is_expanded_since_quotes_would_stop_the_shell(run, export, monkeyp
 
 
 def test_the_command_imports_no_torch(run):
-    heads = checkpoint(str(Path.cwd() / "heads"), ["mixes.0.weight"], specsweep_format=1)
-    run.chain("medusa", 2, 2, drafter=heads)
+    head = checkpoint(str(Path.cwd() / "head"), ["lm_head.weight"], draft_vocab_size=8)
+    run.chain("eagle3", 2, 2, drafter=head)
     command = [sys.executable, "-X", "importtime", "-m", "harness.export", run.folder, "--to", "vllm"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
     assert "vllm serve" in done.stdout

@@ -72,7 +72,7 @@ def test_a_log_becomes_a_launch_command(tmp_path, monkeypatch, capsys):
     assert set(sizes) == {(prompt_id, len(ids)) for prompt_id, ids in expected.items()}
 
     *words, config = shlex.split(run(export).replace("\\\n", ""), comments=True)
-    assert words == ["vllm", "serve", model, "--speculative-config"]
+    assert words == ["vllm", "serve", model, "--dtype", "float32", "--port", "8000", "--speculative-config"]
     assert json.loads(config) == {
         "method": "draft_model",
         "model": model,
