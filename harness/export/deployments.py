@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,7 +50,6 @@ class Deployment:
     dtype: str | None  # None for `auto` in a cell that has not run
     trust_remote_code: bool
     chat_template: str | None
-    model_options: Mapping[str, Any] = field(default_factory=dict)  # its adapter and quantisation
     is_plugin: bool = False  # whether its strategy is the user's own, whatever its name
     setting: str = ""
     speedup: Interval = UNKNOWN  # end to end, so with prefill
@@ -131,7 +130,6 @@ def deployment(facts: store.CellFacts, config: Mapping[str, Any], weights: Mappi
         dtype=facts.dtype if model.get("dtype", "auto") == "auto" else model["dtype"],
         trust_remote_code=bool(model.get("trust_remote_code")),
         chat_template=model.get("chat_template"),
-        model_options={key: model[key] for key in ("adapter", "quantize") if model.get(key)},
         is_plugin=bool(origin) and not str(origin).startswith("strategies."),
     )
 

@@ -65,7 +65,7 @@ class LlamaCpp(Server):
     def serve(self, cell: Deployment, site: Site) -> Launch:
         launch = Launch([[*site.program]])
         file = _whole_target(launch, cell, site)
-        launch.add("--model", _quantised(launch, site, file, cell.model_options.get("quantize")))
+        launch.add("--model", _quantised(launch, site, file, cell.facts.model_options.get("quantize")))
         if site.context:  # Its slots share it.
             launch.add("--ctx-size", site.context * cell.facts.batch_size)
         if cell.is_capped or cell.facts.batch_size > 1:  # Plain decoding needs slots, but no cap.

@@ -37,12 +37,12 @@ class Server(ABC):
 
     def target_obstacle(self, cell: Deployment) -> str | None:
         """Why it cannot serve the target as the cell ran it, even with no drafter."""
-        if adapter := cell.model_options.get("adapter"):
+        if adapter := cell.facts.model_options.get("adapter"):
             return (
                 f"{self.name} does not merge model.adapter={adapter}, and runs an adapter at another speed. "
                 "Save the result of peft's merge_and_unload(), and give that as model.path."
             )
-        if (scheme := cell.model_options.get("quantize")) and not self.quantises:
+        if (scheme := cell.facts.model_options.get("quantize")) and not self.quantises:
             return (
                 f"{self.name} does not quantise a target as model.quantize={scheme} does. "
                 "Measure a checkpoint that is already quantised, as model.path."

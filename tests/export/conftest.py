@@ -15,6 +15,7 @@ from harness.analysis.stored_plan import Candidate, PlannedDrafter, StoredPlan, 
 from harness.export.__main__ import main
 from tests.analysis import synthetic
 
+SHARED = "model", "model_options", "batch_size", "baseline", "runner", "runner_options"
 STAND_IN = """#!/bin/sh
 printf '%s\\0' "${0##*/}" "$@"
 printf '\\1'
@@ -48,7 +49,7 @@ class Run:
 
         baseline = "baseline" if batch_size == 1 else f"baseline-b{batch_size}"
         facts = {"model": "org/target", "batch_size": batch_size, "baseline": baseline} | facts
-        shared = {key: facts[key] for key in ("model", "batch_size", "baseline", "runner") if key in facts}
+        shared = {key: facts[key] for key in SHARED if key in facts}
         facts["fingerprint"] = shared["fingerprint"] = "same"
         if not (self.folder / "cells" / facts["baseline"]).exists():
             synthetic.store(self.folder, facts["baseline"], turns(1.0), **shared)
@@ -99,7 +100,7 @@ class Run:
         cells = dict.fromkeys(store.cell_names(self.folder), "same")
         write_plan(
             self.folder,
-            StoredPlan(cells=cells, drafters=drafters, candidates=candidates, **defaults | fields),
+            StoredPlan(cells=cells, candidates=candidates, **defaults | {"drafters": drafters} | fields),
         )
         return self
 

@@ -135,10 +135,10 @@ def test_overrides_are_written_into_the_copy(head, target):
 
 
 def test_taps_that_a_server_cannot_read(head, run, refusal, target, caplog):
+    run.chain("eagle3-five", 2, 3, model=TARGET, drafter=checkpoint("five", target_layer_ids=[0, 1, 2, 3, 4]))
     for server, warned in (("llama.cpp", True), ("sglang", True), ("vllm", False)):
         comments = head(server, "eagle3", CONFORMANCE / "eagle3", taps=[2, 4, 8])[1]
         assert ("is after the last block" in comments) == warned
-    run.chain("eagle3-five", 2, 3, model=TARGET, drafter=checkpoint("five", target_layer_ids=[0, 1, 2, 3, 4]))
     assert "exactly three" in refusal("llama.cpp", "--cell", "eagle3-five")
     Eagle3Trainee(target, taps=[2, 4, 8])
     assert "from 1 to 7" in caplog.text

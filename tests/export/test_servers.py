@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import yaml
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from harness.analysis import store
 from harness.export.servers import SERVERS
 from harness.export.sglang import LONGER_CONTEXT
 from tests.export.conftest import checkpoint
@@ -181,9 +179,7 @@ def test_a_server_gets_the_flags_that_it_was_timed_with(run, export):
 @pytest.mark.parametrize("server", SERVERS)
 @pytest.mark.parametrize(("key", "value"), [("adapter", "my/lora"), ("quantize", "int8")])
 def test_a_changed_target_is_carried_or_refused(run, export, refusal, server, key, value):
-    run.chain("ngram", 2, 2, config={key: value})
-    record = replace(store.read_cell(run.folder, "baseline"), config=json.dumps({"model": {key: value}}))
-    store.write_cell(run.folder, record)
+    run.chain("ngram", 2, 2, model_options={key: value})
     for cell in ((), ("--cell", "ngram"), ("--cell", "baseline")):
         if (server, key) == ("llama.cpp", "quantize"):
             [words], comments = export(server, *cell)

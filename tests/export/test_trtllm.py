@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from harness.analysis.stored_plan import PlannedDrafter
 from tests.export.conftest import checkpoint
 
 GUIDE = Path(__file__).parents[2] / "docs" / "export.md"
@@ -15,8 +16,9 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 def served(export):
     def served(*arguments):
         commands, comments = export("trtllm", *arguments)
-        assert all(words[0] == "trtllm-serve" and words[-2] == "--config" for words in commands)
-        return [yaml.safe_load(Path(words[-1]).read_text()) for words in commands], comments
+        assert all(words[0] == "trtllm-serve" for words in commands)
+        files = (Path(words[words.index("--config") + 1]) for words in commands)
+        return [yaml.safe_load(file.read_text()) for file in files], comments
 
     return served
 
@@ -40,7 +42,8 @@ def test_chains(run, served, strategy, drafter, expected):
 
 
 def test_a_dynamic_tree_has_at_most_width_times_depth_nodes(run, served):
-    run.dynamic("eagle3", 2).add("eagle3-big", 1.5, tree="dynamic", draft_length=3, nodes=9, tree_width=2)
+    run.dynamic("eagle3", 2)
+    run.add("eagle3-big", 1.5, tree="dynamic", draft_length=3, nodes=9, tree_width=2, drafter="org/other")
     keys = "use_dynamic_tree", "max_draft_len", "dynamic_tree_max_topK", "max_total_draft_tokens"
     for cell, expected in (("eagle3", [True, 5, 3, 15]), ("eagle3-big", [True, 3, 2, 6])):
         [options], comments = served("--cell", cell)
@@ -89,14 +92,14 @@ def test_the_manual_s_example(run, export, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "harness.export.checkpoints.try_to_load_from_cache", lambda name, file, *_: f"{cached[name]}/{file}"
     )
-    run.chain("eagle3-b1", 2, 4, model=target, drafter=head, config={"dtype": "bfloat16"})
-    run.chain("eagle3-b4", 1.4, 2, model=target, drafter=head, batch_size=4)
+    facts = {"model": target, "drafter": head, "dtype": "bfloat16"}
+    run.chain("eagle3-b1", 2, 4, **facts).chain("eagle3-b4", 1.4, 2, batch_size=4, **facts)
     rows = (
         ("ours", 1, 4, 4, 2, "eagle3-b1"),
         ("ours", 4, 2, 2, 1.4, "eagle3-b4"),
         ("ours", 16, 1, 1, 0.8, None),
     )
-    run.plan(*rows)
+    run.plan(*rows, drafters={"ours": PlannedDrafter("eagle3", head, {})})
     [words], _ = export("trtllm")
     guide = " ".join(GUIDE.read_text().replace("\\\n", "").split())
     assert " ".join(words) in guide and " ".join(Path(words[-1]).read_text().split()) in guide
