@@ -124,7 +124,7 @@ def deployment(facts: store.CellFacts, config: Mapping[str, Any], weights: Mappi
     origin = (config.get("strategy") or {}).get("_target_")
     return Deployment(
         facts=facts,
-        tree=_tree(facts, config.get("tree") or {}),
+        tree=_tree(facts),
         target=ModelFiles(facts.model, model.get("revision"), str(weights.get(facts.model) or "")),
         drafter=ModelFiles(drafter, None, str(weights.get(drafter) or "")),
         dtype=facts.dtype if model.get("dtype", "auto") == "auto" else model["dtype"],
@@ -176,15 +176,15 @@ def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deploy
         )
 
 
-def _tree(facts: store.CellFacts, config: Mapping[str, Any]) -> TreeSize:
+def _tree(facts: store.CellFacts) -> TreeSize:
     """By its shape rather than its name: `tree=kary tree.width=1` is a chain."""
     if paths := facts.tree_paths:
         depth, width = max(map(len, paths)), 1 + max(map(max, paths))
         return TreeSize.chain(depth) if width == 1 else TreeSize("other", depth, len(paths), width)
     depth = facts.draft_length or 0
     nodes, width = facts.nodes or depth, facts.tree_width or DYNAMIC_WIDTH
-    if facts.tree == "adaptive" and (threshold := config.get("threshold")):
-        return TreeSize("adaptive", depth, depth, 1, threshold)
+    if facts.tree == "adaptive" and facts.tree_threshold:
+        return TreeSize("adaptive", depth, depth, 1, facts.tree_threshold)
     if facts.tree in (None, "chain", "adaptive") or (facts.tree == "dynamic" and 1 in (width, nodes)):
         return TreeSize.chain(min(depth, nodes))
     return TreeSize("dynamic" if facts.tree == "dynamic" else "other", min(depth, nodes), nodes, width)

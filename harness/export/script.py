@@ -72,7 +72,7 @@ def _as_it_ran(server: Server, setup: Deployment, site: Site) -> Launch:
     ready = replace(site, target_gguf=options.get("gguf"), drafter_gguf=options.get("draft_gguf"))
     launch = server.launch(setup, ready)
     if args := options.get("args"):
-        launch.add(*args)
+        launch.add(*(shlex.split(args) if isinstance(args, str) else args))
     if options.get("url"):
         launch.notes.append("The run used a server that was already running. Add the flags that it had.")
     return launch

@@ -40,7 +40,7 @@ def launch_cell(
 
 
 def _describe(cell: Cell, shape: Any, weights: Mapping[str, str]) -> Deployment:
-    tree = {"_target_": cell.tree.target, **cell.tree.options} if cell.tree else {}
+    tree = cell.tree.options if cell.tree else {}
     facts = CellFacts(
         cell=cell.strategy.name,
         strategy=cell.strategy.name,
@@ -49,6 +49,7 @@ def _describe(cell: Cell, shape: Any, weights: Mapping[str, str]) -> Deployment:
         draft_length=cell.draft_length or (shape.depth if shape else None),
         nodes=shape.nodes if shape else None,
         tree_width=tree.get("width"),
+        tree_threshold=tree.get("threshold"),
         tree_paths=shape.paths if shape else None,
         model=cell.model.path,
         model_options=cell.model.options,
@@ -56,5 +57,5 @@ def _describe(cell: Cell, shape: Any, weights: Mapping[str, str]) -> Deployment:
         batch_size=cell.batch_size,
         temperature=cell.sampling.temperature,
     )
-    config = {"model": asdict(cell.model), "strategy": {"_target_": cell.strategy.target}, "tree": tree}
+    config = {"model": asdict(cell.model), "strategy": {"_target_": cell.strategy.target}}
     return deployment(facts, config, weights)

@@ -15,7 +15,7 @@ from harness.analysis.stored_plan import Candidate, PlannedDrafter, StoredPlan, 
 from harness.export.__main__ import main
 from tests.analysis import synthetic
 
-SHARED = "model", "model_options", "batch_size", "baseline", "runner", "runner_options"
+SHARED = "model", "model_options", "dtype", "batch_size", "baseline", "runner", "runner_options"
 STAND_IN = """#!/bin/sh
 printf '%s\\0' "${0##*/}" "$@"
 printf '\\1'
@@ -108,8 +108,7 @@ class Run:
         return self.add(cell, speedup, tree="dynamic", draft_length=5, nodes=15, tree_width=3, **facts)
 
     def adaptive(self, cell, speedup, **facts):
-        groups = {"tree": {"threshold": 0.4}}
-        return self.add(cell, speedup, tree="adaptive", draft_length=5, nodes=5, groups=groups, **facts)
+        return self.add(cell, speedup, tree="adaptive", draft_length=5, nodes=5, tree_threshold=0.4, **facts)
 
     def fixed(self, cell, speedup, **facts):
         paths = [[0], [1], [0, 0], [0, 1], [0, 0, 0]]
