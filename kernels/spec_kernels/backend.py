@@ -30,7 +30,15 @@ from spec_kernels import (
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CPU_OPERATIONS = ("tree_attention", "rope_store", "rms_norm", "silu_mul")
+_CPU_OPERATIONS = (
+    "tree_attention",
+    "rope_store",
+    "rms_norm",
+    "silu_mul",
+    "tree_conv",
+    "tree_scan",
+    "keep_scan",
+)
 
 
 class BackendError(ValueError):
@@ -79,10 +87,10 @@ class Backend:
         self.filter_logits = self._route("filter_logits", filter_logits.twin, filter_logits.launch)
         self.choose_children = self._route("choose_children", choose_children.twin, choose_children.launch)
         self.expert_matmul = self._route("expert_matmul", expert_matmul.twin, expert_matmul.launch)
-        self.tree_conv = tree_conv.twin
-        self.tree_scan = tree_scan.twin
-        self.keep_conv = keep_conv.twin
-        self.keep_scan = keep_scan.twin
+        self.tree_conv = self._route("tree_conv", tree_conv.twin, tree_conv.launch)
+        self.tree_scan = self._route("tree_scan", tree_scan.twin, tree_scan.launch)
+        self.keep_conv = self._route("keep_conv", keep_conv.twin, keep_conv.launch)
+        self.keep_scan = self._route("keep_scan", keep_scan.twin, keep_scan.launch)
 
     def rope_attention(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *args: Any, **options: Any

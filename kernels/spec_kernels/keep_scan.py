@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from spec_kernels.launch import at, cdiv, jit, padded, run, tl, view
+
+COLUMNS = 32  # of a state, for each program
+
 
 def twin(states: Tensor, records: Tensor, slots: Tensor, path: Tensor, counts: Tensor) -> None:
     """Folds entries path[:, :counts] into states [layers, slots, H, K, V]. A count may be zero.
@@ -38,3 +42,44 @@ def advanced(matrix: Tensor, chain: Tensor) -> Tensor:
     k, u, g = split(chain, matrix)
     from_state, from_token = decays_after(g)
     return from_state.mT * matrix + (from_token * k).mT @ u
+
+
+@jit
+def _keep_scan_kernel(
+    states: tl.tuple,
+    records: tl.tuple,
+    slots: tl.tensor,
+    path: tl.tensor,
+    counts: tl.tensor,
+    heads: tl.tensor,
+    longest: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    G: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    layer, head, request = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1)
+    keys = tl.arange(0, KEYS)[:, None]
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    slot, count = tl.load(slots + request), tl.load(counts + request).to(tl.int32)
+    place, live = at(states, (layer, slot, head, keys, columns)), (keys < K) & (columns < V)
+    if count == 0:
+        return
+    matrix = tl.load(place, live, 0.0)
+    for step in range(count):
+        entry = tl.load(path + request * longest + step)
+        k = tl.load(at(records, (layer, slot, entry, head, keys)), keys < K, 0.0)
+        u = tl.load(at(records, (layer, slot, entry, head, K + columns)), columns < V, 0.0)
+        g = tl.load(at(records, (layer, slot, entry, head, K + V + keys % G)))
+        matrix = tl.exp(g) * matrix + k * u
+    tl.store(place, matrix, live)
+
+
+def launch(states: Tensor, records: Tensor, slots: Tensor, path: Tensor, counts: Tensor) -> None:
+    layers, _, heads, keys, values = states.shape
+    batch, longest = path.shape
+    indices = [tensor.contiguous() for tensor in (slots, path, counts)]
+    sizes = keys, values, records.shape[4] - keys - values, padded(keys), COLUMNS
+    grid = layers * heads, batch, cdiv(values, COLUMNS)
+    run(_keep_scan_kernel, states.device, grid, view(states), view(records), *indices, heads, longest, *sizes)

@@ -43,7 +43,9 @@ def test_twins_give_the_same_without_their_host_shortcuts(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize("name", [name for name in Workload().calls() if name != "compact"])
+@pytest.mark.parametrize(
+    "name", [name for name in Workload().calls() if not name.startswith(("compact", "keep"))]
+)
 def test_a_replayed_graph_equals_the_eager_launch(name):
     operation, args = Workload("cuda").calls()[name]
     call = getattr(Backend("triton", "cuda"), operation)
@@ -60,8 +62,10 @@ def test_auto_on_a_cpu_sends_only_float32_layers_to_the_cpu_kernels(monkeypatch)
     auto = Backend("auto", "cpu")
     names = small("cpu").calls().keys() - {"rope and attention"}  # which is two of the others
     native = {result for result in small("cpu").run(auto, *names).values() if isinstance(result, str)}
-    assert native == {"tree_attention", "rope_store", "rms_norm", "silu_mul"}
-    assert not any(isinstance(result, str) for result in small("cpu", torch.bfloat16).run(auto).values())
+    recurrent = {"tree_conv", "tree_scan", "keep_scan"}
+    assert native == {"tree_attention", "rope_store", "rms_norm", "silu_mul", *recurrent}
+    narrow = small("cpu", torch.bfloat16).run(auto).values()
+    assert {result for result in narrow if isinstance(result, str)} == {"keep_scan"}  # a float32 state
     assert auto.ran == set()
 
 

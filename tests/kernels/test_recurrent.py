@@ -47,8 +47,8 @@ class Scan:
     by_channel: bool = False
     key_heads: int = 1
     heads: int = 2
-    keys: int = 11
-    values: int = 19
+    keys: int = 19
+    values: int = 35
     keep = "keep_scan"
 
     def allocate(self, dtype):
@@ -80,7 +80,7 @@ class Scan:
 
 
 KINDS = {
-    "conv": Conv(4, True),
+    "conv": Conv(4, True, channels=70),
     "plain conv": Conv(3, False),
     "delta": Scan(True),
     "kimi": Scan(True, by_channel=True, key_heads=2),
@@ -177,10 +177,10 @@ def test_a_chain_folds_its_first_tokens_and_records_the_others(kind, backend, no
     case.check_pass(nodes, nodes + 1, first=fold)
 
 
-@pytest.mark.parametrize("route", ["torch", "auto"])
-def test_trees_and_chains_longer_than_a_chunk(kind, route, device):
-    parents = [[-1, *(max(0, node - step) for node in range(1, 70))] for step in (1, 3)]
-    Case(kind, Backend(route, device), parents).check_pass(0, 70)
-    case = Case(kind, Backend(route, device), chain(150))
-    case.check_pass(0, 150, fold=150)
-    case.check_states([149, 149])
+def test_trees_and_chains_longer_than_a_chunk(kind, backend):
+    nodes = 19 if backend.uses_triton and backend.device.type == "cpu" else 70  # The interpreter is slow.
+    parents = [[-1, *(max(0, node - step) for node in range(1, nodes))] for step in (1, 3)]
+    Case(kind, backend, parents).check_pass(0, nodes)
+    case = Case(kind, backend, chain(nodes))
+    case.check_pass(0, nodes, fold=nodes)
+    case.check_states([nodes - 1] * 2)

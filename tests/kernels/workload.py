@@ -40,7 +40,7 @@ class Workload:
             scores, ids = logits[:, :, ::4].float(), torch.arange(0, self.vocabulary, 4)
             draw = Draw(0.8, zero, zero, 1, self.vocabulary)
             experts = torch.randn(8, 2 * size, self.heads * size, **like).mT
-            return {
+            return self.recurrent(layout, hidden) | {
                 "attention": ("tree_attention", (q, *cache, layout, 0.1, *extras)),
                 "rope": ("rope_store", rope),
                 "rope and attention": ("rope_attention", (*rope, 0.1, *extras)),
@@ -58,6 +58,23 @@ class Workload:
                 "rejection": ("sampled_verify", (*sampled, logits.float().softmax(2))),
                 "compact": ("compact_kv", (cache, zero, zero, torch.arange(5)[None] * 2, zero + 2)),
             }
+
+    def recurrent(self, layout, hidden):
+        heads, size, channels, slots = self.heads, self.size, hidden.shape[2], layout.slots
+        q, k, v = torch.randn(3, 1, self.new, heads, size, dtype=self.dtype)
+        g, beta = -torch.rand(1, self.new, heads, size), torch.rand(1, self.new, heads, dtype=self.dtype)
+        states, path = torch.randn(2, 1, heads, size, size), torch.arange(5)[None] * 2
+        records, wide = (torch.rand(2, 1, 2048, heads, 2 * size + decays) for decays in (1, size))
+        held, inputs = (torch.randn(2, 1, rows, channels, dtype=self.dtype) for rows in (3, 2048))
+        weight, scan = hidden.new_ones(channels, 4), (q, k, v, g[..., 0], beta, states[0], records[0], layout)
+        return {
+            "conv": ("tree_conv", (hidden, weight, hidden[0, 0], held[0], inputs[0], layout, True)),
+            "delta": ("tree_scan", (*scan, True)),
+            "kimi": ("tree_scan", (q, k, v, g, beta, states[0], wide[0], layout, True)),
+            "mamba2": ("tree_scan", (*scan, False, beta[0, 0])),
+            "keep conv": ("keep_conv", (held, inputs, slots, path, slots + 2)),
+            "keep scan": ("keep_scan", (states, records, slots, path, slots + 2)),
+        }
 
     def run(self, backend, *names):
         calls = self.calls()
