@@ -114,6 +114,21 @@ def long_context(machine: Machine) -> Found:
     return _cells(sweeps.sweep(overrides))
 
 
+def hybrid(machine: Machine) -> Found:
+    """Trees over recurrent layers. The draft model is the target, so that paths are kept in both."""
+    folder = synthetic.checkpoint("synthetic-tiny-hybrid")
+    sizes = machine.pick(
+        ["strategy=draft,eagle3", "tree=chain,dynamic", "batch_size=1,4", "max_new_tokens=48"],
+        ["strategy=draft", "tree=sparse", "max_new_tokens=8", "dataset.limit=1"],
+    )
+    overrides = [
+        *(path(f"model.{key}", folder) for key in ("path", "drafters.draft")),
+        path("model.drafters.eagle3", folder / "eagle3"),
+        *(f"device={machine.device}", f"backend={machine.pick('triton', 'auto')}"),
+    ]
+    return _cells(sweeps.sweep([*overrides, *PROMPTS, *sizes]))
+
+
 def replay(machine: Machine) -> Found:
     """Over the target's own answers, it must accept what the engine does, round for round."""
     sizes = machine.pick(
@@ -178,6 +193,7 @@ STEPS: dict[str, Callable[[Machine], Found]] = {
     "sampled-sweep": sampled_sweep,
     "batches": batches,
     "long-context": long_context,
+    "hybrid": hybrid,
     "replay": replay,
     "plan": plan,
     "train": train,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from harness.bench import synthetic
 from harness.bench.findings import Findings, milliseconds
 from harness.bench.models import BenchModel, Options
+from harness.engine.attention import chain_layout
 from harness.engine.linear import auto_dtype
 from harness.engine.loading import choose_device
 from harness.engine.tree import ancestry
@@ -19,7 +21,7 @@ from spec_kernels import Backend, Layout
 from spec_kernels.choose_children import Draw
 from spec_kernels.cpu import PackedMatrix
 
-CONTEXT, NODES, DEPTH = 4096, 32, 4
+CONTEXT, NODES, DEPTH, PROMPT = 4096, 32, 4, 512
 LAYERS = 8  # Attention visits several caches in turn, since one alone would stay in the processor's.
 ATTENTION, KERNEL = "tree_attention", "kernel"
 
@@ -95,6 +97,26 @@ class _Operands:
         path, accepted = slot.new_tensor([[0, 2, 6, 14, 30]]), slot + DEPTH
         entries = self._caches.flatten(0, 1)
         yield "compact_kv", lambda b: b.compact_kv(entries, slot, layout.lengths, path, accepted)
+        yield from self._recurrent(path, accepted + 1)
+
+    def _recurrent(self, path: Tensor, counts: Tensor) -> Iterator[tuple[str, Callable[[Backend], Any]]]:
+        """One layer over the tree, a single token and a prompt; and LAYERS of them keeping a path."""
+        random, slot, (heads, size) = self._random, self._slot, self._shape.state
+        states, channels = random(LAYERS, 1, heads, size, size).float(), 3 * heads * size
+        records = states.new_zeros(LAYERS, 1, NODES, heads, 2 * size + 1)
+        held, inputs = random(LAYERS, 1, 3, channels), random(LAYERS, 1, NODES, channels)
+        weight = random(channels, 4)
+        for name, nodes, fold in [("tree", NODES, 0), ("one token", 1, 1), ("prompt", PROMPT, PROMPT)]:
+            layout = chain_layout(slot, slot, nodes, 0) if fold else self._layout
+            x, beta = random(1, nodes, channels), random(1, nodes, heads).sigmoid()
+            qkv = x.unflatten(2, (3, heads, size)).unbind(2)
+            scan = (*qkv, -beta.float(), beta, states[0], records[0], layout)
+            conv = (x, weight, None, held[0], inputs[0], layout)
+            yield f"tree_conv, {name}", methodcaller("tree_conv", *conv, silu=True, fold=fold)
+            yield f"tree_scan, delta rule, {name}", methodcaller("tree_scan", *scan, delta=True, fold=fold)
+            yield f"tree_scan, Mamba-2, {name}", methodcaller("tree_scan", *scan, delta=False, fold=fold)
+        yield "keep_conv", lambda b: b.keep_conv(held, inputs, slot, path, counts)
+        yield "keep_scan", lambda b: b.keep_scan(states, records, slot, path, counts)
 
     def masked_sdpa(self) -> Iterator[tuple[str, Work]]:
         """As transformers calls it; and with each KV head's queries folded into rows, which can be faster."""

@@ -25,7 +25,7 @@ class Options:
 
 @dataclass(frozen=True)
 class BenchModel:
-    """A checkpoint at `path`, or with `shape`, a synthetic Llama and its EAGLE-3 head."""
+    """A checkpoint at `path`, or with `shape`, a synthetic model and its EAGLE-3 head."""
 
     name: str
     path: str = ""

@@ -1,4 +1,4 @@
-"""The target's pass against node count and context length, and a plain step against the bandwidth limit."""
+"""The target's pass against node count and context length, a plain step, and a prompt."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from harness.bench.bandwidth import read_time
 from harness.bench.findings import Findings, milliseconds
 from harness.bench.models import BenchModel, Options
-from harness.engine import Engine
+from harness.engine import Engine, Request
 from harness.engine.attention import chain_layout
 from harness.errors import UserError
 from harness.timing import stopwatch
@@ -16,6 +16,7 @@ from harness.timing import stopwatch
 NODES = (1, 2, 3, 5, 8, 16, 32)
 SHORT = 128
 CONTEXTS = {"cpu": (SHORT, 1024), "cuda": (SHORT, 1024, 4096)}
+LONG_PROMPT = {"cpu": 2000, "cuda": 20000}
 STEP, LIMIT = "baseline", "read bandwidth"
 
 
@@ -47,6 +48,21 @@ def passes(model: BenchModel, options: Options) -> Findings:
     }
     notes = [*target.notes, *target.backend.notes, *engine.notes]
     return Findings({"ms": times.drop(columns=LIMIT), "GB/s": rates}, ratios, notes)
+
+
+def prefill(model: BenchModel, options: Options) -> Findings:
+    """The time to the first token, for a prompt and for one ten times as long."""
+    target = model.load(options)
+    short = min(LONG_PROMPT[target.device.type], target.context_limit - 1) // 10
+    engine, watches = Engine(target, max_length=10 * short + 1, graphs=False), {}
+    for length in (short, 10 * short):
+        request = Request("prefill", [token % target.vocab_size for token in range(length)], 1)
+        work = torch.inference_mode()(partial(engine.prefill, 0, request, 0))
+        watches[f"{length} tokens"] = stopwatch(work, torch.device("cpu"))  # It reads its token back.
+    times = milliseconds(watches, options.repeats)
+    first, second = watches
+    ratios = {f"prefill of {second} over {first}, ms": times[second] / times[first]}
+    return Findings({"ms": times}, ratios, [*target.notes, *target.backend.notes])
 
 
 def _name(context: int, nodes: int) -> str:

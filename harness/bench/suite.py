@@ -11,13 +11,14 @@ from harness.bench import decoding, memory, synthetic
 from harness.bench.findings import Findings
 from harness.bench.kernels import kernels
 from harness.bench.models import BenchModel, Options
-from harness.bench.passes import passes
+from harness.bench.passes import passes, prefill
 from harness.experiment import provenance
 
 SECTIONS: dict[str, Callable[[BenchModel, Options], Findings]] = {
     "decode": decoding.decode,
     "trees": decoding.trees,
     "passes": passes,
+    "prefill": prefill,
     "kernels": kernels,
     "memory": memory.memory,
     "growth": memory.growth,
@@ -32,6 +33,7 @@ def pieces(
     first, draft = models[0], models[0].drafters.get("draft")
     chosen = {
         "kernels": [first if first.shape else BenchModel.named(synthetic.LLAMA_8B)],
+        "prefill": [first],
         "memory": models[-1:],
         "growth": [BenchModel(f"{first.name}'s draft model", draft) if draft else first],
         "order": [first],

@@ -12,6 +12,7 @@ from harness.config.composer import quote
 from harness.errors import UserError
 
 LAYER_KERNELS = {"tree_attention", "add_rms_norm", "silu_mul"}
+HYBRID_KERNELS = {"tree_attention", "rms_norm"}  # Its blocks are not fused as a whole.
 ON_THE_HOST = ("ngram",)  # drafters that can't be captured, so that a graph holds only the target's part
 
 
@@ -50,6 +51,8 @@ def _faults(cell: Any, strict: bool) -> Iterator[str]:
         if cell.graphs != graphs:
             yield f"it has graphs={cell.graphs}, not {graphs}. {cell.notes}"
         # Under backend=triton no kernel gives way to its twin, but a layer that is not fused calls none.
-        wanted = LAYER_KERNELS | {"sampled_verify" if cell.temperature else "greedy_verify"}
-        if cell.backend == "triton" and (absent := wanted - set(cell.kernels.split(","))):
+        ran = set(cell.kernels.split(","))
+        wanted = HYBRID_KERNELS if "tree_conv" in ran else LAYER_KERNELS
+        verifier = "sampled_verify" if cell.temperature else "greedy_verify"
+        if cell.backend == "triton" and (absent := {*wanted, verifier} - ran):
             yield f"these kernels did not run: {', '.join(sorted(absent))}. {cell.notes}"

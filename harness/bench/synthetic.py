@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen3_5TextConfig
 
 from harness.bench import steps
 from harness.engine.loading import choose_device
@@ -35,6 +35,11 @@ class Dimensions:
     def head_size(self) -> int:
         return self.hidden // self.heads
 
+    @property
+    def state(self) -> tuple[int, int]:
+        """The heads of a recurrent layer in a model of this width, and their size."""
+        return self.heads, self.head_size
+
     def sizes(self) -> dict[str, Any]:
         return {
             "hidden_size": self.hidden,
@@ -51,6 +56,28 @@ class Dimensions:
         )
 
 
+@dataclass(frozen=True)
+class HybridDimensions(Dimensions):
+    """A Qwen3.5: three layers of the gated delta rule to one of attention, whose heads are twice as wide."""
+
+    @property
+    def state(self) -> tuple[int, int]:
+        return 2 * self.heads, self.head_size
+
+    def config(self) -> Any:
+        heads, size = self.state
+        settings = self.sizes() | {
+            "num_hidden_layers": self.layers,
+            "head_dim": 2 * size,
+            "linear_num_key_heads": heads,
+            "linear_num_value_heads": heads,
+            "linear_key_head_dim": size,
+            "linear_value_head_dim": size,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        }
+        return Qwen3_5TextConfig(**settings, tie_word_embeddings=True, initializer_range=self.spread)
+
+
 LLAMA_8B = "synthetic-llama-3.1-8b"
 SHAPES = {
     # A small spread, so that a deep random network does not magnify 16-bit rounding past the load-time probe.
@@ -58,6 +85,8 @@ SHAPES = {
     # Its attention is far from uniform, so that reading the wrong keys changes its tokens.
     "synthetic-small": Dimensions(4, 1024, 2048, 8, 2, 128256, 32000, spread=0.04),
     "synthetic-tiny": Dimensions(3, 32, 48, 2, 1, 256, 64, spread=0.1),
+    "synthetic-qwen3.5-0.8b": HybridDimensions(24, 1024, 3584, 8, 2, 248320, 32000, spread=0.01),
+    "synthetic-tiny-hybrid": HybridDimensions(4, 32, 48, 2, 1, 256, 64, spread=0.1),
 }
 
 

@@ -10,6 +10,7 @@ from harness.bench.__main__ import main
 from harness.bench.bandwidth import sum_streams
 from harness.bench.findings import Findings
 from harness.bench.models import BenchModel, Options
+from harness.engine import Engine
 from tests.tiny import CONFORMANCE, TARGET, random_model
 
 QUICK = ["--device", "cpu", "--prompts", "1", "--tokens", "4", "--repeats", "2"]
@@ -57,6 +58,18 @@ def test_the_bandwidth_share_is_the_time_that_the_weights_need_over_the_steps(mo
     # The seven passes that fit take 1 to 7 seconds, and the step 8.
     assert [ratio.item() for ratio in found.ratios.values()] == [25, 8, 4]
     assert found.samples["GB/s"]["baseline"].item() == pytest.approx(model.weight_bytes()[1] / 8e9)
+
+
+def test_prefill_sets_a_prompt_against_one_a_tenth_as_long(here, monkeypatch):
+    lengths, run = [], Engine.prefill
+    monkeypatch.setattr(
+        Engine, "prefill", lambda *args: lengths.append(len(args[2].prompt_ids)) or run(*args)
+    )
+    monkeypatch.setattr(passes, "stopwatch", lambda work, _: (work(), float(lengths[-1]).__float__)[1])
+    monkeypatch.setitem(passes.LONG_PROMPT, "cpu", 75)
+    found = passes.prefill(BenchModel.named("synthetic-tiny-hybrid").on_disk(), Options("cpu", repeats=1))
+    assert lengths == [7, 70]
+    assert found.ratios["prefill of 70 tokens over 7 tokens, ms"].item() == 10
 
 
 def test_a_synthetic_drafter_has_a_cost_and_no_rate(here, tmp_path):
@@ -116,5 +129,6 @@ def test_weight_bytes_count_a_table_only_where_a_pass_reads_it(tmp_path):
         2 * 8_030_261_248,
         2 * (8_030_261_248 - 128_256 * 4096),
     )
+    assert BenchModel.named("synthetic-qwen3.5-0.8b").weight_bytes() == (2 * 752_393_024,) * 2
     held, read = BenchModel("tied", random_model(tmp_path, tie_word_embeddings=True)).weight_bytes()
     assert held == read
