@@ -1,4 +1,7 @@
-"""RMS normalisation, rounded as Llama rounds it: to the input's dtype before the weight is applied."""
+"""RMS normalisation, rounded to the weight's dtype before the weight is applied, and then to the input's.
+
+That is Llama's rounding, and with a float32 weight it is Gemma's and Qwen3.5's.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,8 @@ from spec_kernels.launch import at, cdiv, jit, padded, run, tl, view
 def twin(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x [..., H], weight [H] -> [..., H]."""
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (weight * normed.to(weight.dtype)).to(x.dtype)
 
 
 def add_twin(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -43,10 +47,10 @@ def _rms_norm_kernel(
         change = tl.load(at(delta, (rows, lanes)), live, 0.0)
         values = (values.to(tl.float32) + change.to(tl.float32)).to(values.dtype)
         tl.store(at(summed, (rows, lanes)), values, live)
-    gains = tl.load(at(weight, (lanes,)), lanes < H).to(tl.float32)
+    gains = tl.load(at(weight, (lanes,)), lanes < H)
     wide = values.to(tl.float32)
     normed = wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / H + eps)
-    tl.store(at(out, (rows, lanes)), gains * normed.to(values.dtype).to(tl.float32), live)
+    tl.store(at(out, (rows, lanes)), gains.to(tl.float32) * normed.to(gains.dtype).to(tl.float32), live)
 
 
 def launch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -59,7 +63,7 @@ def add_launch(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> t
     change, summed = (
         (flat, flat) if delta is None else (delta.reshape(flat.shape), flat.new_empty(flat.shape))
     )
-    out = flat.new_empty(flat.shape, dtype=torch.promote_types(x.dtype, weight.dtype))
+    out = flat.new_empty(flat.shape)
     rows = cdiv(2048, padded(size))
     args = (*map(view, (flat, change, weight, summed, out)), int(delta is not None), len(flat), float(eps))
     run(_rms_norm_kernel, x.device, (cdiv(len(flat), rows),), *args, size, rows, padded(size), num_warps=8)

@@ -8,9 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.engine.attention import chain_layout
 from harness.engine.fusion import fuse
+from harness.engine.fusion.layers import FusedGatedNorm
 from harness.engine.loading import adopt
 from harness.engine.model import FINAL, Model
 from spec_kernels import Backend, cpu
+from tests.hybrids import hybrid_module
 
 CPU = torch.device("cpu")
 IDS = [(7 * i + 3) % 64 for i in range(20)]
@@ -57,7 +59,7 @@ def fused_parts(module):
         ("olmo2", {}, "MLP Norm"),
         ("cohere", {}, "MLP"),
         ("ministral3", {"head_dim": 12}, "MLP Norm"),
-        ("gemma2", {"head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 0.5}, "Attention"),
+        ("gemma2", {"head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 0.5}, "Attention Norm"),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -76,6 +78,29 @@ def test_fuses_what_matches_and_keeps_the_logits(family, settings, expected):
 )
 def test_16_bit_rounding_is_told_from_a_real_difference(dtype, activation, expected):
     assert fused_parts(adopted(build("llama", hidden_act=activation), dtype).module) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("family", "gated"), [("qwen3_5_text", 2), ("kimi_linear", 0), ("bamba", 0)])
+def test_a_gated_norm_is_fused_only_if_silu_follows_it(family, gated, dtype):
+    """Kimi's gate is a sigmoid, and Bamba's comes before the norm."""
+    module = hybrid_module(family)
+    model = adopted(module, dtype)
+    assert sum(isinstance(layer, FusedGatedNorm) for layer in model.module.modules()) == gated
+    assert [note[:11] for note in model.notes if "unfused" in note] in ([], ["1 attention"])
+    if dtype == torch.float32:
+        expected = module(torch.tensor([IDS])).logits[0, 7:-1]
+        torch.testing.assert_close(torch.cat(list(model.logits(IDS, 8))), expected, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("weight", [2**-9, 100])
+def test_an_offset_weight_is_neither_rounded_away_nor_overlooked(weight):
+    module = build("gemma", head_dim=16).bfloat16()
+    module.model.norm.weight.fill_(weight)
+    fused = adopted(module, torch.bfloat16).module.model.norm
+    assert fused.gain.unique().tolist() == [1 + weight]
+    x = torch.randn(9, 48).bfloat16()
+    assert (fused(x) == module.model.norm(x)).float().mean() > 0.99
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -20,3 +20,10 @@ def test_adding_first_gives_the_very_norm_of_the_sum(backend, shape, dtype, devi
     summed, normed = backend.add_rms_norm(x, delta, weight, 1e-4)
     assert torch.equal(summed, x + delta)
     assert torch.equal(normed, backend.rms_norm(x + delta, weight, 1e-4))
+
+
+def test_a_float32_weight_is_applied_before_any_rounding(backend, device):
+    x, weight = torch.randn(5, 80, dtype=torch.bfloat16, device=device), torch.randn(80, device=device)
+    expected = torch.nn.functional.rms_norm(x.float(), (80,), weight, 1e-4).bfloat16()
+    found = backend.rms_norm(x, weight, 1e-4)
+    assert found.dtype == x.dtype and (found == expected).float().mean() > 0.99

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from harness.engine.attention import Step
 from harness.engine.linear import join
@@ -14,9 +15,14 @@ Angles = tuple[Tensor, Tensor]
 
 
 class FusedNorm(nn.Module):
-    def __init__(self, weight: Tensor, eps: float, backend: Backend) -> None:
+    """With `offset` it multiplies by 1 + weight, a sum that needs float32."""
+
+    gain: Tensor
+
+    def __init__(self, weight: Tensor, eps: float, backend: Backend, offset: bool = False) -> None:
         super().__init__()
         self.weight, self.eps, self.backend = weight, eps, backend
+        self.register_buffer("gain", 1 + weight.float() if offset else weight.detach(), persistent=False)
         self._known: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, x: Tensor) -> Tensor:
@@ -24,14 +30,25 @@ class FusedNorm(nn.Module):
             summed, normed = self._known.pop()
             if x is summed:
                 return normed
-        return self.backend.rms_norm(x, self.weight, self.eps)
+        return self.backend.rms_norm(x, self.gain, self.eps)
 
     def add(self, x: Tensor, delta: Tensor) -> Tensor:
         """x + delta. The same launch finds its norm, which is kept for the next call."""
         if not self.backend.uses_triton or x.dtype != delta.dtype:
             return x + delta
-        self._known[:] = [self.backend.add_rms_norm(x, delta, self.weight, self.eps)]
+        self._known[:] = [self.backend.add_rms_norm(x, delta, self.gain, self.eps)]
         return self._known[0][0]
+
+
+class FusedGatedNorm(nn.Module):
+    """A recurrent layer's norm, times the SiLU of a gate."""
+
+    def __init__(self, weight: Tensor, eps: float, backend: Backend) -> None:
+        super().__init__()
+        self.weight, self.eps, self.backend = weight, eps, backend
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.backend.rms_norm(x, self.weight, self.eps) * F.silu(gate)
 
 
 class FusedMLP(nn.Module):

@@ -19,7 +19,14 @@ from harness.engine.fusion.comparison import (
     observe_calls,
     short_pass,
 )
-from harness.engine.fusion.layers import FoldedBlock, FusedAttention, FusedExperts, FusedMLP, FusedNorm
+from harness.engine.fusion.layers import (
+    FoldedBlock,
+    FusedAttention,
+    FusedExperts,
+    FusedGatedNorm,
+    FusedMLP,
+    FusedNorm,
+)
 from harness.engine.fusion.rotary import RotaryTable
 from harness.engine.linear import join
 from spec_kernels import Backend
@@ -35,15 +42,14 @@ def fuse(module: nn.Module, backend: Backend) -> list[str]:
     """Fuses a prepared causal LM that already uses our attention, in place. Returns notes for the cell."""
     if backend.device.type == "meta":
         return []  # A comparison needs values.
-    swaps: list[Swap] = [_norm, _mlp, _attention, _rotary]
+    swaps: list[Swap] = [_norm, _gated_norm, _mlp, _attention, _rotary]
     swaps += [_block] if backend.uses_cpu_kernels else [_experts, _folded_block]
     run = DryRun()
     _swap_layers(module, observe_calls(module, run, backend.device), swaps, backend)
     _look_ahead(module, run.layers, backend)
     _link_norms(module, run.layers, backend)
-    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "layer_idx")]
-    fused = {layer.layer_idx for layer in layers if isinstance(layer, FusedAttention)}
-    if plain := {layer.layer_idx for layer in layers} - fused:
+    fused = {layer.layer for layer in module.modules() if isinstance(layer, FusedAttention)}
+    if plain := run.layers.keys() - fused:
         return [
             f"{len(plain)} attention layers of {type(module).__name__} differ from Llama's and run unfused, "
             "which adds overhead to every pass."
@@ -132,16 +138,36 @@ def _if_same(fused: nn.Module, original: nn.Module, call: Call) -> nn.Module | N
     return fused if agree(fused(call.ladder()), original(call.ladder())) else None
 
 
-def _norm(original: Any, call: Call, backend: Backend) -> nn.Module | None:
-    eps = getattr(original, "variance_epsilon", getattr(original, "eps", None))
-    if eps is None or not call.unary or [name for name, _ in original.named_parameters()] != ["weight"]:
+def _epsilon(original: Any, call: Call) -> float | None:
+    """None unless the layer has nothing but a norm's weight."""
+    if [name for name, _ in original.named_parameters()] != ["weight"]:
         return None
     if (original.weight.shape, original.weight.dtype) != (call.hidden.shape[-1:], call.hidden.dtype):
         return None
-    fused = FusedNorm(original.weight, eps, backend)
+    return getattr(original, "variance_epsilon", getattr(original, "eps", None))
+
+
+def _norm(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    if not call.unary or (eps := _epsilon(original, call)) is None:
+        return None
     # A LayerNorm subtracts the mean, which wide noise has too little of to show in 16 bits.
-    offset = call.ladder().abs()
-    return _if_same(fused, original, call) if agree(fused(offset), original(offset)) else None
+    positive = call.ladder().abs()
+    expected = original(positive)
+    # The nearer of the two, since with large weights both are within the tolerance.
+    forms = [FusedNorm(original.weight, eps, backend, offset) for offset in (False, True)]
+    fused = min(forms, key=lambda form: float(form(positive).float().dist(expected.float())))
+    return _if_same(fused, original, call) if agree(fused(positive), expected) else None
+
+
+def _gated_norm(original: Any, call: Call, backend: Backend) -> nn.Module | None:
+    x, gate = call.args
+    if call.kwargs or (x.shape, x.dtype) != (gate.shape, gate.dtype) or not (eps := _epsilon(original, call)):
+        return None
+    fused, inputs = (
+        FusedGatedNorm(original.weight, eps, backend),
+        (call.ladder().abs(), call.ladder().flip(1, 2)),
+    )
+    return fused if agree(fused(*inputs), original(*inputs)) else None
 
 
 def _mlp(original: Any, call: Call, backend: Backend) -> nn.Module | None:
@@ -240,7 +266,7 @@ def _if_identical(block: nn.Module, original: Any, call: Call, backend: Backend)
 def _as_norm(layer: nn.Module) -> Norm:
     if not isinstance(layer, FusedNorm):
         raise TypeError("not an RMSNorm")
-    return Norm(layer.weight, layer.eps)
+    return Norm(layer.gain, layer.eps)
 
 
 def _as_matrix(layer: nn.Module) -> PackedMatrix:
