@@ -82,9 +82,9 @@ class Scan:
 KINDS = {
     "conv": Conv(4, True, channels=70),
     "plain conv": Conv(3, False),
-    "delta": Scan(True),
-    "kimi": Scan(True, by_channel=True, key_heads=2),
-    "mamba2": Scan(False),
+    "delta": Scan(True, keys=37),
+    "kimi": Scan(True, by_channel=True, key_heads=2, keys=33, values=5),
+    "mamba2": Scan(False, heads=4, key_heads=2, values=7),
 }
 
 
@@ -135,7 +135,7 @@ def kind(request):
     return KINDS[request.param]
 
 
-@pytest.fixture(scope="module", params=["torch", "auto", "triton"])
+@pytest.fixture(scope="module", params=["torch", "auto", pytest.param("triton", marks=pytest.mark.slow)])
 def backend(request, device):
     if request.param == "triton" and not HAVE_TRITON:
         pytest.skip("Triton is not installed")
@@ -161,6 +161,15 @@ def test_records_accumulate_over_levels_and_unseen_ones_do_no_harm(kind, backend
         case.check_pass(*level)
     case.records[1, SLOTS, [2, 2]] = math.nan
     case.check_pass(6, 8)
+
+
+@pytest.mark.parametrize("name", ["conv", "delta", "mamba2"])
+def test_tritons_kernels_in_brief(name, kernels):
+    """The others reach them only among the slow tests."""
+    case = Case(KINDS[name], kernels, PARENTS, torch.float16)
+    case.check_pass(0, 8)
+    case.keep([[0, 2, 5], [0, 1, 3]], [3, 0])
+    case.check_states([5, -1])
 
 
 def test_a_count_of_zero_changes_nothing(kind, backend):

@@ -28,7 +28,7 @@ def convolve(words: Any) -> None:
         if not 0 <= slot < slot_count:
             words[REFUSED] = 1
             return
-        x, weight = floats(xs + 4 * (b * x_b + start)), floats(weights + 4 * start * width)
+        x, weight = floats(xs + 4 * (b * x_b + start)), floats(weights + 4 * start)
         state = floats(states + 4 * (slot * (width - 1) * channels + start))
         record = floats(records + 4 * (slot * entries * channels + start))
         for n in range(new):
@@ -43,7 +43,7 @@ def convolve(words: Any) -> None:
                 else:
                     source = shifted(state, (width - 1 + entry) * channels)
                 for i in range(size):
-                    sums[i] += source[i] * weight[i * width + tap]
+                    sums[i] += source[i] * weight[tap * channels + i]
                 entry -= 1
                 while entry >= 0 and not flags(mask)[b * mask_b + n * mask_n + entry * mask_t]:
                     entry -= 1
@@ -85,7 +85,7 @@ def tree_conv(
     require(0 <= fold <= (new if new == total else 0), "a chain with no earlier entries to fold")
     require(total - fold <= entries, "a record for every entry")
     x, out = dense_rows(x), x.new_empty(x.shape)
-    weight, bias = dense(weight), None if bias is None else dense(bias)
+    weight, bias = dense(weight.T), None if bias is None else dense(bias)
     addresses = (0 if each is None else each.data_ptr() for each in (weight, bias, state, records, out))
     sizes = slots, entries, channels, width
     convolve(8 * width * x.numel(), *places, x.data_ptr(), *x.stride()[:2], *addresses, *sizes, silu, fold)
