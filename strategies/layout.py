@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from harness.engine.checkpoint import bundled_drafters, read_config, tensor_files
 from harness.errors import UserError
@@ -30,7 +31,7 @@ UNBUILT = {
 # The first that fits is the checkpoint's kind: each has the marks of some later ones too.
 KINDS = {
     "mtp": ("an MTP layer", r"(eh_proj|pre_fc_norm_embedding|token_layernorm)\.weight"),
-    "eagle3": ("an EAGLE-3 drafter", r"(midlayer|layers\.0)\.hidden_norm\.weight"),
+    "eagle3": ("an EAGLE-3 drafter", r"midlayer\..+|layers\.0\.hidden_norm\.weight"),
     "dspark": ("a DSpark drafter", r"(markov_head|confidence_head)\..+"),
     "dflash": ("a DFlash drafter", r"(hidden_norm|output_norm_enc)\.weight"),
     "medusa": ("Medusa heads", r"\d+\.\d+\.linear\.weight|blocks\.\d+\.layers\.\d+\.weight"),
@@ -115,3 +116,17 @@ def config_notes(
         for key, value in measured.items()
         if config.get(key) not in (None, value)
     ]
+
+
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Multimodal RoPE gives text one position on all of its axes, which is plain RoPE."""
+    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
+    for given in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
+        rope |= given | ({"rope_type": given["type"]} if given.get("type") not in (None, "mrope") else {})
+    rope = {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
+    kind = rope.setdefault("rope_type", "default")
+    if kind not in ("default", *ROPE_INIT_FUNCTIONS) or rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(
+            f"The drafter's RoPE is {rope}, which specsweep doesn't implement. Use another drafter."
+        )
+    return rope

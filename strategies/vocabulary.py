@@ -44,3 +44,13 @@ def check_size(path: str, target: Model, what: str, found: int, wanted: int) -> 
             f"{path} was made for another target: its {what} is {found}, and that of {target.path} is "
             f"{wanted}. Use a drafter made for this target, or train one with `python -m harness.train`."
         )
+
+
+def draft_ids(path: str, offsets: Tensor | None, members: Tensor | None) -> Tensor | None:
+    """`d2t` holds each draft id's offset to its target id, and `t2d` marks the same ids."""
+    marked = None if members is None else members.nonzero().flatten()
+    ids = marked if offsets is None else offsets + torch.arange(offsets.numel())
+    check_ids(path, ids)
+    if ids is not None and marked is not None and not torch.equal(marked, ids.sort().values):
+        raise UserError(f"The d2t and t2d of {path} name different tokens. Export it again.")
+    return ids

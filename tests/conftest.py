@@ -21,8 +21,10 @@ def drafters(target, tmp_path_factory):
     from transformers import AutoModelForCausalLM
 
     from strategies.draft import DraftModel
+    from strategies.eagle import Eagle
     from strategies.eagle3 import Eagle3
     from strategies.medusa import Medusa
+    from strategies.mtp import Mtp
     from strategies.ngram import NGram
     from tests.tiny import CONFORMANCE, TARGET, save
 
@@ -35,4 +37,6 @@ def drafters(target, tmp_path_factory):
         "ngram": NGram(target),
         "medusa": Medusa(target, str(CONFORMANCE / "medusa")),
         "eagle3": Eagle3(target, str(CONFORMANCE / "eagle3")),
+        "eagle": Eagle(target, str(CONFORMANCE / "eagle")),
+        "mtp": Mtp(target, str(CONFORMANCE / "mtp")),
     }

@@ -135,17 +135,29 @@ def assign(module: nn.Module, tensors: Mapping[str, Tensor], path: str) -> None:
     for name in sorted(tensors.keys() & wanted.keys()):
         if tensors[name].shape != wanted[name].shape:
             faults.append(f"{name} is {list(tensors[name].shape)}, not {list(wanted[name].shape)}")
-        elif not tensors[name].is_floating_point():
+        else:
+            faults += value_faults({name: tensors[name]})
+    refuse_faults(path, faults)
+    module.load_state_dict(tensors, assign=True)
+    module.eval().requires_grad_(False)
+
+
+def value_faults(tensors: Mapping[str, Tensor]) -> list[str]:
+    faults = []
+    for name, tensor in sorted(tensors.items()):
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
             faults.append(f"{name} is quantised")
-        elif not tensors[name].isfinite().all():
+        elif not tensor.isfinite().all():
             faults.append(f"{name} holds non-finite values")
+    return faults
+
+
+def refuse_faults(path: str, faults: Sequence[str]) -> None:
     if faults:
         raise UserError(
             f"{path} can't be read whole: {'; '.join(faults[:6])}. Check that it is a drafter of this "
             "strategy for this target, and that its config.json belongs to these weights."
         )
-    module.load_state_dict(tensors, assign=True)
-    module.eval().requires_grad_(False)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,16 +1,16 @@
-"""The config.json of each trainer's EAGLE-3 drafters, read into one form."""
+"""The config.json of each trainer's EAGLE-3 and EAGLE drafters, read into one form."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from transformers import LlamaConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from harness.engine import Model
 from harness.errors import IncompatibleError, UserError
 from harness.taps import TAPS, default_taps, named_taps
 from strategies.eagle3.network import Architecture
+from strategies.layout import rope_parameters
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,23 @@ FIXED: dict[str, Any] = {
     "final_logit_softcapping": None,
     "quantization_config": None,
 }
+# The same for EAGLE-1 and EAGLE-2, which read the final state and have none of the later norms.
+FIXED_IN_EAGLE = (
+    FIXED
+    | dict.fromkeys(["use_input_layernorm_in_first_layer", "use_last_layernorm", "layernorms"], False)
+    | dict.fromkeys(["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"], False)
+    | dict.fromkeys(["return_hidden_post_norm", "use_aux_hidden_state"], False)
+    | dict.fromkeys([TAPS, "target_layer_ids", "layer_ids"])
+    | {"speculators_model_type": "eagle"}
+)
 KNOWN = {
     *LLAMA_KEYS,
-    *FIXED,
+    *FIXED_IN_EAGLE,
     *(TAPS, "target_layer_ids", "layer_ids", "num_target_layers", "num_aux_hidden_states"),
     *("num_hidden_layers", "draft_vocab_size", "target_hidden_size", "use_aux_hidden_state"),
     *("rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "layer_types"),
     *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "return_hidden_post_norm"),
-    *("attention_bias", "mlp_bias", "bias", "eagle_config", "transformer_layer_config"),
+    *("attention_bias", "mlp_bias", "bias", "qkv_bias", "eagle_config", "transformer_layer_config"),
     # These don't bear on decoding.
     *("speculators_config", "speculators_version", "embed_requires_grad", "has_no_defaults_at_init"),
     *("attention_dropout", "initializer_range", "pretraining_tp", "max_window_layers"),
@@ -53,20 +62,18 @@ KNOWN = {
 }
 
 
-def flatten(path: str, config: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(path: str, config: Mapping[str, Any], fixed: Mapping[str, Any] = FIXED) -> dict[str, Any]:
     """Nested keys beside the top level's, without nulls. Only the top level's tap ids are kept."""
     nested = {key: value for key, value in (config.get("eagle_config") or {}).items() if key != TAPS}
     layers = (config, nested, config.get("transformer_layer_config") or {})
     flat = {key: value for layer in layers for key, value in layer.items() if value is not None}
-    for key, value in FIXED.items():
+    for key, value in fixed.items():
         if flat.get(key, value) != value:
             raise UserError(
                 f"{path} sets {key}={flat[key]}, which specsweep doesn't implement. Use another drafter."
             )
     if missing := [key for key in SIZES if type(flat.get(key)) is not int or flat[key] < 1]:
-        raise UserError(
-            f"The config.json of {path} lacks {', '.join(missing)}. Give an EAGLE-3 drafter's path."
-        )
+        raise UserError(f"The config.json of {path} lacks {', '.join(missing)}. Give a drafter's path.")
     return flat
 
 
@@ -96,6 +103,7 @@ def architecture(
     tap_size: int,
     tensors: Collection[str] = (),
     rope_theta: float | None = None,
+    joins: bool = False,
 ) -> Architecture:
     """Biases, and norms on queries and keys, are those among `tensors`."""
     # LlamaConfig wants the heads to divide the hidden size even when `head_dim` is given, so they follow.
@@ -103,7 +111,7 @@ def architecture(
         **{key: config[key] for key in LLAMA_KEYS if key in config and not key.endswith("heads")},
         num_attention_heads=1,
         mlp_bias=config.get("mlp_bias", False),
-        rope_parameters=_rope(config) | ({} if rope_theta is None else {"rope_theta": rope_theta}),
+        rope_parameters=rope_parameters(config) | ({} if rope_theta is None else {"rope_theta": rope_theta}),
     )
     heads = llama.num_attention_heads = config["num_attention_heads"]
     llama.num_key_value_heads = config.get("num_key_value_heads", heads)
@@ -116,6 +124,7 @@ def architecture(
             config.get("sliding_window") if kinds[layer % len(kinds)] == "sliding_attention" else None
             for layer in range(config.get("num_hidden_layers", 1))
         ),
+        joins=joins,
         biased={name.split(".")[-2] for name in tensors if name.endswith(".bias")},
         qk_norm="layers.0.self_attn.q_norm.weight" in tensors,
         norm_before_residual=config.get("norm_before_residual", False),
@@ -123,17 +132,3 @@ def architecture(
         fc_norm=config.get("fc_norm", False),
         norm_output=config.get("norm_output", False) or config.get("return_hidden_post_norm", False),
     )
-
-
-def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Multimodal RoPE gives text one position on all of its axes, which is plain RoPE."""
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    for given in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
-        rope |= given | ({"rope_type": given["type"]} if given.get("type") not in (None, "mrope") else {})
-    rope = {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
-    kind = rope.setdefault("rope_type", "default")
-    if kind not in ("default", *ROPE_INIT_FUNCTIONS) or rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError(
-            f"The drafter's RoPE is {rope}, which specsweep doesn't implement. Use another drafter."
-        )
-    return rope

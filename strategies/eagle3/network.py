@@ -15,10 +15,14 @@ class ResidualNorm(LlamaRMSNorm):
         return x + delta
 
 
+class NoNorm(nn.Identity):
+    add = staticmethod(torch.add)
+
+
 @dataclass(frozen=True)
 class Architecture:
     llama: Any  # a LlamaConfig: sizes, activation and RoPE
-    tap_count: int  # 0 for a drafter that reads the final state, and has no `fc`
+    tap_count: int  # 0 for a drafter that reads the final state
     tap_size: int
     windows: tuple[int | None, ...] = (None,)  # by layer
     biased: Collection[str] = ()  # the names of the projections that have a bias, the MLP's aside
@@ -27,6 +31,8 @@ class Architecture:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    # EAGLE-1 and EAGLE-2: `fc` joins embedding and state at every step, and neither end has a norm.
+    joins: bool = False
 
     def norm(self, size: int | None = None) -> ResidualNorm:
         return ResidualNorm(size or self.llama.hidden_size, self.llama.rms_norm_eps)
@@ -59,14 +65,15 @@ class Projections(nn.Module):
 
 
 class Layer(nn.Module):
-    """The first reads the embedding beside the state. Later ones are ordinary decoder blocks."""
+    """EAGLE-3's first reads the embedding beside the state. Others are ordinary decoder blocks."""
 
     def __init__(self, spec: Architecture, index: int) -> None:
         super().__init__()
         self.index, self.norm_before_residual = index, spec.norm_before_residual
-        self.input_layernorm = spec.norm()
-        self.hidden_norm = None if index else spec.norm()
-        self.self_attn = Projections(spec, spec.llama.hidden_size * (1 if index else 2))
+        wide = index == 0 and not spec.joins
+        self.input_layernorm = spec.norm() if index or wide else NoNorm()
+        self.hidden_norm = spec.norm() if wide else None
+        self.self_attn = Projections(spec, spec.llama.hidden_size * (2 if wide else 1))
         self.post_attention_layernorm = spec.norm()
         self.mlp = LlamaMLP(spec.llama)
 
@@ -77,7 +84,7 @@ class Layer(nn.Module):
         cos: Tensor,
         sin: Tensor,
         attend: Attend,
-        following: ResidualNorm,
+        following: ResidualNorm | NoNorm,
     ) -> Tensor:
         """`following` is the norm that takes the result."""
         if self.hidden_norm is None:
@@ -99,11 +106,12 @@ class Network(nn.Module):
         super().__init__()
         self.spec = spec
         taps = spec.tap_count * spec.tap_size
-        self.fc = spec.linear("fc", taps, spec.llama.hidden_size) if taps else nn.Identity()
+        inputs = 2 * spec.llama.hidden_size if spec.joins else taps
+        self.fc = spec.linear("fc", inputs, spec.llama.hidden_size) if inputs else nn.Identity()
         self.input_norm = spec.norm(taps) if spec.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(spec.norm(spec.tap_size) for _ in range(spec.tap_count * spec.fc_norm))
         self.layers = nn.ModuleList(Layer(spec, index) for index in range(len(spec.windows)))
-        self.norm = spec.norm()
+        self.norm = NoNorm() if spec.joins else spec.norm()
         with torch.device("cpu"):  # Its frequencies are in no checkpoint, so they can't be left on `meta`.
             self.rotary: Any = LlamaRotaryEmbedding(spec.llama)
 
@@ -115,12 +123,14 @@ class Network(nn.Module):
             features = torch.cat(
                 [norm(tap.contiguous()) for norm, tap in zip(self.fc_norm, taps, strict=True)], -1
             )
-        return self.fc(features)
+        return features if self.spec.joins else self.fc(features)
 
     def forward(
         self, embedding: Tensor, state: Tensor, positions: Tensor, attend: Attend
     ) -> tuple[Tensor, Tensor]:
         """One step: what the output head reads, and the state for the next step."""
+        if self.spec.joins:
+            state = self.fc(torch.cat([embedding, state], -1))
         cos, sin = self.rotary(state, positions)
         norms = [*(layer.input_layernorm for layer in self.layers), self.norm]
         for layer, following in zip(self.layers, norms[1:], strict=True):

@@ -1,25 +1,28 @@
-"""Reads an EAGLE-3 checkpoint of any layout, and fits it to one target."""
+"""Reads an EAGLE-3 or EAGLE checkpoint of any layout, and fits it to one target."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from harness.engine import FINAL, Model
 from harness.engine.checkpoint import assign, read_config, read_tensors
+from harness.engine.fusion.layers import JoinedProjections
 from harness.engine.linear import prepare
 from harness.errors import IncompatibleError, UserError
-from strategies.eagle3.config import KNOWN, architecture, choose_taps, flatten
-from strategies.eagle3.fusion import fuse_network
-from strategies.eagle3.network import Network
-from strategies.layout import config_notes, rename
-from strategies.vocabulary import borrowed_head, check_ids, check_size, check_vocabulary
+from strategies.eagle3.config import FIXED, FIXED_IN_EAGLE, KNOWN, architecture, choose_taps, flatten
+from strategies.eagle3.network import Network, Projections
+from strategies.fusion import fuse_layers
+from strategies.layout import check_strategy, config_notes, rename
+from strategies.vocabulary import borrowed_head, check_size, check_vocabulary, draft_ids
 
 FIRST_PARTS = r"midlayer|layers\.\d+|fc|fc_norm|input_norm|norm|embed_tokens|lm_head|d2t|t2d|draft_id_to_\w+"
 ALIASES = {r"^midlayer\.": "layers.0.", "^draft_id_to_target_id$": "d2t"}
+FREQUENCIES = "rotary_emb.inv_freq"
+Kind = Literal["eagle3", "eagle"]
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,25 @@ class Eagle3Checkpoint:
 
 
 def read_network(
-    path: str, rope_theta: float | None = None
+    path: str, rope_theta: float | None = None, kind: Kind = "eagle3"
 ) -> tuple[Network, dict[str, Any], Tensor | None, list[str]]:
     """All that needs no target: the network, its config, its draft vocabulary and notes."""
-    config = flatten(path, read_config(path))
+    check_strategy(path, kind)
+    joins = kind == "eagle"
+    config = flatten(path, read_config(path), FIXED_IN_EAGLE if joins else FIXED)
     tensors = rename(path, read_tensors(path), FIRST_PARTS, ALIASES)
-    if "fc.weight" in tensors and "layers.0.hidden_norm.weight" not in tensors:
-        raise UserError(f"{path} has no hidden_norm, like EAGLE-1 or DFlash. Give an EAGLE-3 drafter's path.")
-    token_ids = _token_ids(path, tensors.pop("d2t", None), tensors.pop("t2d", None))
+    if any(".kv_a_proj" in name for name in tensors):
+        raise UserError(
+            f"{path} has latent attention, as Kimi's EAGLE-3.1 does, which specsweep doesn't implement in "
+            "this strategy. Use a drafter with a Llama layer."
+        )
+    # Older releases of transformers saved RoPE's frequencies with each layer.
+    frequencies = {name: tensors.pop(name) for name in list(tensors) if name.endswith(FREQUENCIES)}
+    token_ids = draft_ids(path, tensors.pop("d2t", None), tensors.pop("t2d", None))
     measured = _measure(config, tensors, token_ids)
+    if joins:
+        biases = {"bias": "fc.bias" in tensors, "qkv_bias": measured["attention_bias"]}
+        measured |= biases | {"use_aux_hidden_state": False}
     notes = config_notes(path, config, KNOWN, measured)
     config |= measured
     hidden, outputs = config["hidden_size"], config["draft_vocab_size"]
@@ -52,19 +65,30 @@ def read_network(
     size = gcd(inputs, len(tensors.get("fc_norm.0.weight", ())) or config.get("target_hidden_size", hidden))
     count = inputs // size if config.get("use_aux_hidden_state", True) else 0
     with torch.device("meta"):
-        network = Network(architecture(config, count, size, tensors, rope_theta))
+        network = Network(architecture(config, count, size, tensors, rope_theta, joins))
         if "embed_tokens.weight" in tensors:
             network.embed_tokens = nn.Embedding(config["vocab_size"], hidden)
         if "lm_head.weight" in tensors:
             network.lm_head = nn.Linear(hidden, outputs, bias="lm_head.bias" in tensors)
     assign(network, tensors, path)
+    for name, stored in frequencies.items() if rope_theta is None else ():
+        ours = network.rotary.inv_freq
+        if stored.shape != ours.shape or not torch.allclose(stored.float(), ours, rtol=0.01, atol=1e-6):
+            notes.append(
+                f"{name} in {path} is not its config's RoPE, which is used. See strategy.rope_theta."
+            )
     return network, config, token_ids, notes
 
 
 def read(
-    path: str, target: Model, taps: Sequence[int] | None, rope_theta: float | None, norm_output: bool | None
+    path: str,
+    target: Model,
+    taps: Sequence[int] | None,
+    rope_theta: float | None,
+    norm_output: bool | None,
+    kind: Kind = "eagle3",
 ) -> Eagle3Checkpoint:
-    network, config, token_ids, notes = read_network(path, rope_theta)
+    network, config, token_ids, notes = read_network(path, rope_theta, kind)
     # The target's embedding and head stand in only where they are as wide.
     whole = hasattr(network, "embed_tokens") and hasattr(network, "lm_head") and network.spec.tap_count
     if size := config.get("target_hidden_size"):
@@ -93,10 +117,19 @@ def read(
             "trainer means something else by it: if it trained this drafter, set strategy.norm_output=false."
         )
     prepare(network, target.dtype, target.device)
-    fuse_network(network, target.backend)
+    _fuse(network, target)
     embed = getattr(network, "embed_tokens", None) or target.module.get_input_embeddings()
     head = getattr(network, "lm_head", None) or borrowed_head(target, token_ids)
     return Eagle3Checkpoint(network, embed, head, token_ids, taps, notes)
+
+
+def _fuse(network: Network, target: Model) -> None:
+    fuse_layers(network, target.backend)
+    for name, module in list(network.named_modules()):
+        if isinstance(module, Projections):
+            inputs = (module.q_proj, module.k_proj, module.v_proj)
+            heads = [linear.out_features // module.head_size for linear in inputs]
+            network.set_submodule(name, JoinedProjections(module, inputs, heads))
 
 
 def _measure(
@@ -127,13 +160,3 @@ def _measure(
         "attention_bias": "layers.0.self_attn.q_proj.bias" in tensors,
         "mlp_bias": "layers.0.mlp.up_proj.bias" in tensors,
     }
-
-
-def _token_ids(path: str, offsets: Tensor | None, members: Tensor | None) -> Tensor | None:
-    """`d2t` holds each draft id's offset to its target id, and `t2d` marks the same ids."""
-    marked = None if members is None else members.nonzero().flatten()
-    ids = marked if offsets is None else offsets + torch.arange(offsets.numel())
-    check_ids(path, ids)
-    if ids is not None and marked is not None and not torch.equal(marked, ids.sort().values):
-        raise UserError(f"The d2t and t2d of {path} name different tokens. Export it again.")
-    return ids

@@ -16,8 +16,10 @@ from harness.engine import Draft, Engine, Request, Sampling, Tree, shapes
 from harness.engine.tree import ABSENT
 from harness.engine.verifier import Verifier
 from strategies.draft import DraftModel
+from strategies.eagle import Eagle
 from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
+from strategies.mtp import Mtp
 from strategies.ngram import NGram
 from tests.engine.test_sampling import warped
 from tests.tiny import CONFORMANCE, PROMPTS, TARGET, reference
@@ -32,6 +34,8 @@ STRATEGIES = {
     "ngram": (lambda target, _: NGram(target), 0.5),
     "medusa": (lambda target, _: Medusa(target, str(CONFORMANCE / "medusa")), 0.5),
     "eagle3": (lambda target, _: Eagle3(target, str(CONFORMANCE / "eagle3")), 0.5),
+    "eagle": (lambda target, _: Eagle(target, str(CONFORMANCE / "eagle")), 0.5),
+    "mtp": (lambda target, _: Mtp(target, str(CONFORMANCE / "mtp")), 0.5),
 }
 TREES = {
     "chain": lambda threshold: shapes.chain(3),

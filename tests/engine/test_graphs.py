@@ -19,8 +19,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from harness.engine import Engine, Request, Sampling, load_model, shapes
 from harness.engine.graphs import CudaCapture
 from strategies.draft import DraftModel
+from strategies.eagle import Eagle
 from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
+from strategies.mtp import Mtp
 from strategies.ngram import NGram
 from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, outputs, plain, random_model, traces
 
@@ -87,6 +89,8 @@ def models():
                 "ngram": NGram(target),
                 "medusa": Medusa(target, str(CONFORMANCE / "medusa")),
                 "eagle3": Eagle3(target, str(CONFORMANCE / "eagle3")),
+                "eagle": Eagle(target, str(CONFORMANCE / "eagle")),
+                "mtp": Mtp(target, str(CONFORMANCE / "mtp")),
             },
         )
 
@@ -98,6 +102,8 @@ CASES = [
     ("medusa", shapes.sparse(3, 6), SAMPLED),
     ("eagle3", shapes.dynamic(3, 7), None),
     ("eagle3", shapes.adaptive(3, 0.6), SAMPLED),
+    ("eagle", shapes.chain(2), None),
+    ("mtp", shapes.sparse(2, 3), SAMPLED),
 ]
 
 

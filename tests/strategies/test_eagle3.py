@@ -194,9 +194,9 @@ def test_a_pickled_checkpoint_and_a_rope_override(target, drafters, tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "error", "message"),
     [
-        ({}, {"mask_hidden": noise(1, 1, 192)}, UserError, "mask_hidden is unknown"),
+        ({}, {"mask_hidden": noise(1, 1, 192)}, UserError, "is a P-EAGLE drafter"),
         ({}, {"target_model.lm_head.weight": noise(260, 64)}, UserError, "holds both"),
-        ({}, {f"{P}hidden_norm.weight": None}, UserError, "like EAGLE-1"),
+        ({}, {f"{P}hidden_norm.weight": None}, UserError, "hidden_norm.weight is missing"),
         ({}, {"fc.weight": None}, UserError, "fc.weight is missing"),
         ({}, {"fc.weight": noise(64, 320)}, IncompatibleError, "reads 5 states.*strategy.taps"),
         ({"target_layer_ids": "1,2,3"}, {}, UserError, "not a list of layers"),
