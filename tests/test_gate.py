@@ -177,3 +177,14 @@ def test_nothing_to_compare_is_never_a_pass(run, reference, tmp_path):
     assert verdict(run, reference) == 1
     assert verdict(run, run) == verdict(run, reference, "--update") == 2
     assert verdict(tmp_path / "absent", reference) == verdict(run, tmp_path / "absent") == 2
+
+
+def test_adaptive_chains_are_matched_by_their_threshold(tmp_path, run):
+    def adaptive(folder, *cells):
+        for name, threshold, hits in cells:
+            cell(folder, name, hits, tree="adaptive", tree_threshold=threshold)
+        return folder
+
+    reference = adaptive(tmp_path / "reference", ("eagle3-a", 0.3, 50), ("eagle3-b", 0.7, 90))
+    assert verdict(adaptive(run, ("eagle3-a", 0.7, 90), ("eagle3-b", 0.3, 50)), reference) == 0
+    assert verdict(adaptive(tmp_path / "other", ("eagle3-a", 0.4, 50), ("eagle3-b", 0.7, 90)), reference) == 1

@@ -76,6 +76,8 @@ def gated_cells(results: Results) -> list[GatedCell]:
         design = {key: cell[key] for key in ("strategy", "tree", "draft_length", "nodes", "tree_width")}
         # Only a user's own paths are part of the design: a change to a built-in shape is ours to answer for.
         design["paths"] = _digest(cell["tree_paths"]) if cell["tree"] == "paths" else None
+        if cell["tree_threshold"] is not None:  # Earlier references lack the key.
+            design["tree_threshold"] = cell["tree_threshold"]
         hints = {key: cell[key] for key in ("options", "verify", "seed", "batch_size", "backend", "device")}
         hints |= {"drafter": _digest(cell["drafter"]), "replayed": cell["runner"] == "replay"}
         prompts = sorted(results.conversations["prompt_id"][results.conversations["cell"] == cell["cell"]])
