@@ -103,6 +103,11 @@ def draw(results: Frames) -> Iterator[tuple[str, Figure]]:
         panels, lines = _panels(few, cells.assign(series=full_labels(cells)), ["setting"])
         for name, plot in BY_ROUND.items() if len(few.depths) else ():
             yield name, _figure(plot, panels, max(11, lines))
+        if cells["remembers"].any():
+            yield (
+                "acceptance_by_requests_seen",
+                _figure(plots.acceptance_by_requests_seen, panels, max(11, lines)),
+            )
         rows = max(lines, category_rows(few.conversations["category"].nunique(), lines))
         yield "acceptance_by_category", _figure(plots.acceptance_by_category, panels, rows)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from harness.analysis import acceptance, metrics, ranking, store
+from harness.analysis import acceptance, learning, metrics, ranking, store
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
 from harness.errors import UserError
@@ -36,6 +36,10 @@ class Frames:
     @cached_property
     def contexts(self) -> pd.DataFrame:
         return self._named(acceptance.by_context(self.rounds))
+
+    @cached_property
+    def seen(self) -> pd.DataFrame:
+        return self._named(learning.by_requests_seen(self.summary, self.requests, self.conversations))
 
     @cached_property
     def nodes(self) -> pd.DataFrame:

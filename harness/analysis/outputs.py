@@ -76,7 +76,7 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
     yield "summary.csv", tables.csv_text(results.summary)
     for name in ("summary", *store.SCHEMAS):
         yield f"{name}.parquet", getattr(results, name).to_parquet(index=False, compression="zstd")
-    for name in ("categories", "depths", "contexts"):
+    for name in ("categories", "depths", "contexts", "seen"):
         yield f"tables/{name}.csv", tables.csv_text(getattr(results, name))
     if results.plan:
         yield "tables/plan.csv", tables.csv_text(results.plan.candidates)

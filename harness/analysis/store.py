@@ -62,6 +62,7 @@ class CellFacts:
     verify: str | None = None
     kernels: str | None = None
     graphs: str | None = None
+    remembers: bool = False  # whether its drafter may learn from one request for the next
     server_version: str | None = None
     server_command: str | None = None
     status: Literal["ok", "skipped", "failed"] = "ok"

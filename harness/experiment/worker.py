@@ -133,7 +133,7 @@ class Worker:
         runner, completions = member.runner, member.completions
         del member.runner  # Its memory goes before the next one's checks.
         try:
-            facts = {"peak_memory_bytes": member.meter.peak} | runner.facts()
+            facts = {"peak_memory_bytes": member.meter.peak, "remembers": runner.remembers} | runner.facts()
             fault = runner.witness(completions[0]) if member.job.cell.is_baseline else None
             return Measurement(completions, facts, runner.notes, fault)
         except Exception as error:

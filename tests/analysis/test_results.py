@@ -12,7 +12,7 @@ from harness.analysis.store import update_manifest
 from harness.errors import UserError
 from tests.analysis.synthetic import store, sweep, turn
 
-TABLES = "summary requests rounds pairs divergences conversations categories depths contexts nodes"
+TABLES = "summary requests rounds pairs divergences conversations categories depths contexts seen nodes"
 PUBLIC = {
     "summary": "cell strategy tree draft_length dataset batch_size verify kernels status reason "
     "acceptance_rate accepted_length tokens_per_s speedup speedup_low speedup_high lossless",

@@ -4,6 +4,7 @@ from harness.analysis.plots.acceptance import (
     acceptance_by_category,
     acceptance_by_context,
     acceptance_by_depth,
+    acceptance_by_requests_seen,
     tree,
 )
 from harness.analysis.plots.plan import break_even, frontier, throughput
@@ -13,6 +14,7 @@ __all__ = [
     "acceptance_by_category",
     "acceptance_by_context",
     "acceptance_by_depth",
+    "acceptance_by_requests_seen",
     "against",
     "break_even",
     "frontier",

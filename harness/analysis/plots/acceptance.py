@@ -80,6 +80,22 @@ def acceptance_by_context(
     return ax
 
 
+def acceptance_by_requests_seen(
+    results: Frames, ax: Axes | None = None, *, metric: str = "accepted_length"
+) -> Axes:
+    """A metric along the run. A drafter without memory shows how much of the change the prompts make."""
+    ax = style.prepared(ax, "y")
+    ends = results.seen.groupby("seen_from")["seen_to"].max()
+    for rows, look in _by_cell(results, results.seen, metric):
+        ax.plot(rows["seen_from"].map(ends.index.get_loc), rows[metric], clip_on=False, **look)
+    names = [f"{start}-{end}" if end > start else str(start) for start, end in ends.items()]
+    ax.set_xticks(range(len(ends)), names, rotation=45, ha="right", rotation_mode="anchor")
+    ax.set(xlabel="Requests seen before", ylabel=style.TITLES[metric])
+    ax.set_ylim(0, 1 if metric == "acceptance_rate" else None)
+    style.legend(ax)
+    return ax
+
+
 def tree(results: Frames, ax: Axes | None = None, *, cell: str | None = None) -> Axes:
     """A cell's tree, with the share of rounds that accepted each node. By default the fastest cell's."""
     cells = results.summary[results.summary["cell"].isin(results.nodes["cell"])]
