@@ -177,7 +177,9 @@ def train(machine: Machine) -> Found:
 def section(name: str, machine: Machine) -> Found:
     """One of the benchmark's."""
     options = machine.pick(Options("cuda", "triton"), Options("cpu", prompts=1, tokens=4, repeats=1))
-    return suite.measure(name, BenchModel.named(machine.pick(synthetic.LLAMA_8B, "synthetic-tiny")), options)
+    model = BenchModel.named(machine.pick(synthetic.LLAMA_8B, "synthetic-tiny"))
+    [measure] = suite.pieces([name], [model], options).values()
+    return measure()
 
 
 def _cells(results: Results) -> Found:

@@ -12,6 +12,7 @@ from harness.bench.findings import Findings
 from harness.bench.kernels import kernels
 from harness.bench.models import BenchModel, Options
 from harness.bench.passes import passes, prefill
+from harness.bench.suffix import suffix
 from harness.experiment import provenance
 
 SECTIONS: dict[str, Callable[[BenchModel, Options], Findings]] = {
@@ -23,7 +24,9 @@ SECTIONS: dict[str, Callable[[BenchModel, Options], Findings]] = {
     "memory": memory.memory,
     "growth": memory.growth,
     "order": decoding.order,
+    "suffix": suffix,
 }
+TEXT_ONLY = BenchModel("synthetic text")
 
 
 def pieces(
@@ -37,6 +40,7 @@ def pieces(
         "memory": models[-1:],
         "growth": [BenchModel(f"{first.name}'s draft model", draft) if draft else first],
         "order": [first],
+        "suffix": [TEXT_ONLY],
     }
     return {
         f"{section}: {model.name}": partial(measure, section, model, options)

@@ -13,7 +13,7 @@ from harness.errors import UserError
 
 LAYER_KERNELS = {"tree_attention", "add_rms_norm", "silu_mul"}
 HYBRID_KERNELS = {"tree_attention", "rms_norm"}  # Its blocks are not fused as a whole.
-ON_THE_HOST = ("ngram",)  # drafters that can't be captured, so that a graph holds only the target's part
+ON_THE_HOST = ("ngram", "suffix")  # They can't be captured, so that a graph holds only the target's part.
 
 
 def path(key: str, value: str | Path) -> str:

@@ -70,6 +70,9 @@ class Drafter:
     def end_request(self, slot: int, length: int) -> None:
         """The slot's request has ended with `length` tokens. Any committed beyond them were never output."""
 
+    def clear_memory(self) -> None:
+        """Forget the requests so far, which were made up for a warm-up. Tensors in a graph must stay."""
+
     def rank(self, frontier: Frontier) -> Ranking:
         """Score the next token after each node. A round calls it at depth 0, 1, 2 and so on."""
         raise NotImplementedError(f"{type(self).__name__} must define rank or propose")

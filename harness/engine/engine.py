@@ -108,6 +108,7 @@ class Engine:
         passes = [Request(request.prompt_id, [request.prompt_ids[0]] * size, 1) for size in sizes]
         with self.checking():
             list(self.generate([*passes, first, *others]))
+        self.drafter.clear_memory()
         self.round.clock.reset()
 
     @contextmanager
@@ -202,7 +203,8 @@ class Engine:
                 self.graphs = "failed"
             else:
                 self.graphs = scope
-                return
+                break
+        self.drafter.clear_memory()
 
     def _note(self, note: str) -> None:
         if note not in self.notes:

@@ -14,7 +14,7 @@ from harness.export.launch import Launch, Site
 CARRIED = {
     "draft": ("quantize", "trust_remote_code"),
     "ngram": ("min_match", "max_match"),
-    "suffix": ("max_cached_tokens",),
+    "suffix": ("max_memory_mib",),
     "eagle3": (*OVERRIDES, "keep_untrained"),
 }
 # The value at which an option changes nothing, where that is not null.

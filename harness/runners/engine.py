@@ -104,7 +104,7 @@ class EngineRunner(Runner):
     def _remembers(self, drafter: Drafter) -> bool:
         """Try it on made-up requests, before a wrong token id can reach a CUDA graph.
 
-        `replayable` is believed only where its own class says so, and a second try goes as the first did.
+        `replayable` is believed only where its own class names it, and a second try goes as the first did.
         """
         size = min(2, self.parts.job.cell.batch_size)
         length = min(WARM_UP_PROMPT, self.parts.target.context_limit // 2)
@@ -122,7 +122,9 @@ class EngineRunner(Runner):
             return second != first and all(each == second or 2 * len(each) <= len(first) for each in later)
 
         requests = made_up()
-        if vars(type(drafter)).get("replayable") and _drafts(own, requests) == _drafts(own, requests):
+        own_class = vars(type(drafter))
+        declared = "replayable" in own_class and (own_class["replayable"] or drafter.replayable)
+        if declared and _drafts(own, requests) == _drafts(own, requests):
             return False
         if shares_state(made_up()) and shares_state(made_up()):
             raise IncompatibleError(

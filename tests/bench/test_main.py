@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from harness.bench import decoding, passes, suite, synthetic
+from harness.bench import decoding, passes, suffix, suite, synthetic
 from harness.bench.__main__ import main
 from harness.bench.bandwidth import sum_streams
 from harness.bench.findings import Findings
@@ -78,6 +78,15 @@ def test_a_synthetic_drafter_has_a_cost_and_no_rate(here, tmp_path):
     assert set(drafted["unit"]) == {"ms/round", decoding.BOOKKEEPING} and drafted["case"].nunique() == 6
     assert len(ratios) == 6 and ratios["measure"].str.endswith("ms/round").all()
     assert "random weights" in (tmp_path / "bench.md").read_text()
+
+
+def test_the_suffix_section_drafts_from_what_it_indexed(here, monkeypatch, tmp_path):
+    for name, size in {"INDEXED": 800, "PROMPT": 20, "ANSWER": 80, "PHRASES": 500}.items():
+        monkeypatch.setattr(suffix, name, size)
+    found, ratios = bench(tmp_path, "--models", TARGET, "--sections", "suffix")
+    nodes = found[found["unit"] == "nodes/round"].set_index("case")["median"]
+    assert nodes["chain of 7, a new answer"] < 3 < nodes["chain of 7, an answer seen before"] <= 7
+    assert ratios["median"].item() == found[found["unit"] == "µs/draft"]["median"].max()
 
 
 def test_an_interrupted_run_keeps_its_sections_and_a_name_stays_text(here, monkeypatch, tmp_path):

@@ -1,8 +1,8 @@
 """Every strategy's sampled output has the target's distribution, as a chain, a tree and adaptive.
 
-Before each token, name a set: the tokens that the drafter favours more than the target does, which is where
-a bias shows, or the target's likeliest. If sampling is exact, the token falls in the set as often as
-transformers' own probabilities add up to. Unlike an enumeration, this works for any vocabulary and length.
+Before each token, name a set of tokens where a bias would show: those that the drafter favours more than the
+target does, or the drafter's favourite, or the target's. If sampling is exact, the token falls in the set as
+often as transformers' own probabilities add up to. Unlike an enumeration, this suits any vocabulary.
 """
 
 from dataclasses import replace
@@ -21,6 +21,7 @@ from strategies.eagle3 import Eagle3
 from strategies.medusa import Medusa
 from strategies.mtp import Mtp
 from strategies.ngram import NGram
+from strategies.suffix import Suffix
 from tests.engine.test_sampling import warped
 from tests.tiny import CONFORMANCE, PROMPTS, TARGET, reference
 
@@ -32,6 +33,7 @@ REQUESTS, TOKENS = 64, 32
 STRATEGIES = {
     "draft": (lambda target, _: DraftModel(target, TARGET, quantize="int8"), 0.5),
     "ngram": (lambda target, _: NGram(target), 0.5),
+    "suffix": (lambda target, _: Suffix(target), 0.5),
     "medusa": (lambda target, _: Medusa(target, str(CONFORMANCE / "medusa")), 0.5),
     "eagle3": (lambda target, _: Eagle3(target, str(CONFORMANCE / "eagle3")), 0.5),
     "eagle": (lambda target, _: Eagle(target, str(CONFORMANCE / "eagle")), 0.5),
@@ -70,11 +72,11 @@ def fit(drafter, shape):
     ids = torch.tensor([[*prompt, *each.output_ids] for each in done])
     with torch.no_grad():
         p = warped(reference(drafter.target.path)(ids).logits[:, 7:-1].flatten(0, 1), SAMPLING)
-    output, z = ids[:, 8:].reshape(-1, 1), []
-    for tokens in (offered[:, :TOKENS].flatten(0, 1) > p, p == p.amax(1, keepdim=True)):
+    output, q, z = ids[:, 8:].reshape(-1, 1), offered[:, :TOKENS].flatten(0, 1), []
+    for tokens in (q > p, q > 0.5, p == p.amax(1, keepdim=True)):
         chances = (p * tokens).sum(1).double()
         z.append((tokens.gather(1, output).sum() - chances.sum()) / (chances * (1 - chances)).sum().sqrt())
-    p_value = 4 * norm.sf(torch.stack(z).abs().max()) if p.gather(1, output).all() else 0.0
+    p_value = 6 * norm.sf(torch.stack(z).nan_to_num().abs().max()) if p.gather(1, output).all() else 0.0
     return p_value, [record for each in done for record in each.rounds]
 
 
@@ -106,7 +108,7 @@ def test_a_lenient_verifier_is_caught(drafters, monkeypatch):
     assert fit(drafters["medusa"], shapes.chain(3))[0] < 1e-6
 
 
-def test_a_stop_that_looks_at_its_own_token_is_caught(drafters, monkeypatch):
+def test_a_stop_that_looks_at_its_own_token_is_caught(target, monkeypatch):
     expand = Tree.expand
 
     def peeking(self, *args):
@@ -115,4 +117,4 @@ def test_a_stop_that_looks_at_its_own_token_is_caught(drafters, monkeypatch):
         return children._replace(tokens=children.tokens.masked_fill(chance < self.threshold, ABSENT))
 
     monkeypatch.setattr(Tree, "expand", peeking)
-    assert fit(drafters["eagle3"], shapes.adaptive(3, 0.3))[0] < 1e-6
+    assert fit(DraftModel(target, TARGET), shapes.adaptive(3, 0.5))[0] < 1e-6
