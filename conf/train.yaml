@@ -33,7 +33,7 @@ cache_dir: results/runs/train/cache  # corpora and features, shared between runs
 hydra:
   help:
     template: |
-      Train an EAGLE-3 or Medusa drafter for a target. docs/training.md describes every key.
+      Train an EAGLE-3, Medusa or DFlash drafter for a target. docs/training.md describes every key.
 
       == Examples ==
       python -m harness.train strategy=eagle3 model.path=MY_MODEL

@@ -1,4 +1,4 @@
-"""The loss that EAGLE-3 and Medusa share: match the target's distribution at each depth."""
+"""The loss that every trainee shares: match the target's distribution at each depth."""
 
 import math
 from abc import abstractmethod

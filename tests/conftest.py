@@ -20,6 +20,7 @@ def drafters(target, tmp_path_factory):
     import torch
     from transformers import AutoModelForCausalLM
 
+    from strategies.dflash import DFlash, DSpark
     from strategies.draft import DraftModel
     from strategies.eagle import Eagle
     from strategies.eagle3 import Eagle3
@@ -35,6 +36,8 @@ def drafters(target, tmp_path_factory):
     return {
         "draft": DraftModel(target, save(noisy, tmp_path_factory.mktemp("draft"))),
         "ngram": NGram(target),
+        "dflash": DFlash(target, str(CONFORMANCE / "dflash2")),
+        "dspark": DSpark(target, str(CONFORMANCE / "dspark")),
         "medusa": Medusa(target, str(CONFORMANCE / "medusa")),
         "eagle3": Eagle3(target, str(CONFORMANCE / "eagle3")),
         "eagle": Eagle(target, str(CONFORMANCE / "eagle")),

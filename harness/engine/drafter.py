@@ -49,6 +49,8 @@ class Drafter:
     """Whether its scores are a distribution to draw from, which the rejection rule needs."""
     capturable: bool = False
     """Whether it has fixed shapes, updates its tensors in place and never reads the device."""
+    independent: bool = False
+    """Whether a depth's scores are the same under every node. A dynamic tree is then DDTree's."""
     replayable: bool = False
     """Whether its proposals depend only on the tokens so far."""
 

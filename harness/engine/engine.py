@@ -63,6 +63,8 @@ class Engine:
         self.target, self.batch_size = target, batch_size
         self.drafter = drafter or NoDrafter(target)
         self.shape = (shape or chain(DEFAULT_DEPTH)) if drafter else FixedShape([])
+        if self.drafter.independent:
+            self.shape = self.shape.for_independent()
         self.sampling = sampling or Sampling()
         self.rule = choose_rule(verify, self.sampling, drafter, self.shape)
         self.max_length = min(max_length, target.context_limit)

@@ -88,6 +88,7 @@ class Frontier:
     layout: Layout  # for a drafter with a cache: the root is entry 0, and each frontier follows the last
     children: int | None = None  # the most that the shape takes for a node, so that a drafter may stop there
     rated: bool = False  # whether the shape reads `Ranking.confidence`
+    deepest: int | None = None  # the depth of the whole tree, where there is one
 
 
 class _Candidates(NamedTuple):
@@ -132,6 +133,10 @@ class Shape(ABC):
         """Have the drafter propose this shape."""
         return propose(tree)
 
+    def for_independent(self) -> "Shape":
+        """What this shape becomes where a depth's scores are the same under every node."""
+        return self
+
     def label(self, siblings: Path) -> Path:
         """The ranks of the node that is reached by taking these siblings."""
         return siblings
@@ -169,7 +174,7 @@ class Tree:
             self.slots, self.lengths, seen.mask.expand(size, -1, -1), seen.depths.expand(size, -1), self.bound
         )
         nodes = (seen.depth, tokens.clamp(min=0), parents.expand(size, -1), layout, count)
-        ranking = rank(Frontier(*nodes, rated=self.threshold > 0))
+        ranking = rank(Frontier(*nodes, rated=self.threshold > 0, deepest=self.depth))
         (scores, ids), draw = ranking, None
         if self.draw is not None:
             draw = Draw(self.draw.temperature, self.keys, self.lengths, seen.depth, self.vocab_size)

@@ -50,6 +50,7 @@ class EngineRunner(Runner):
         backend, phases = self.parts.target.backend, self.engine.phase_seconds()
         self.notes = [*backend.notes, *self.engine.notes]
         return {
+            "nodes": self.parts.job.shape and self.engine.shape.nodes,  # A drafter may lift a width's limit.
             "verify": self.engine.rule,
             "backend": backend.name,
             "graphs": self.engine.graphs,

@@ -15,6 +15,7 @@ from scipy.stats import norm
 from harness.engine import Draft, Engine, Request, Sampling, Tree, shapes
 from harness.engine.tree import ABSENT
 from harness.engine.verifier import Verifier
+from strategies.dflash import DFlash, DSpark
 from strategies.draft import DraftModel
 from strategies.eagle import Eagle
 from strategies.eagle3 import Eagle3
@@ -34,6 +35,9 @@ STRATEGIES = {
     "draft": (lambda target, _: DraftModel(target, TARGET, quantize="int8"), 0.5),
     "ngram": (lambda target, _: NGram(target), 0.5),
     "suffix": (lambda target, _: Suffix(target), 0.5),
+    "dflash": (lambda target, _: DFlash(target, str(CONFORMANCE / "dflash")), 0.5),
+    "dflash2": (lambda target, _: DFlash(target, str(CONFORMANCE / "dflash2")), 0.5),
+    "dspark": (lambda target, _: DSpark(target, str(CONFORMANCE / "dspark")), 0.5),
     "medusa": (lambda target, _: Medusa(target, str(CONFORMANCE / "medusa")), 0.5),
     "eagle3": (lambda target, _: Eagle3(target, str(CONFORMANCE / "eagle3")), 0.5),
     "eagle": (lambda target, _: Eagle(target, str(CONFORMANCE / "eagle")), 0.5),

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.engine import Engine, Request, Sampling, load_model, shapes
 from harness.engine.graphs import CudaCapture
+from strategies.dflash import DFlash, DSpark
 from strategies.draft import DraftModel
 from strategies.eagle import Eagle
 from strategies.eagle3 import Eagle3
@@ -87,6 +88,9 @@ def models():
                 "baseline": None,
                 "draft": DraftModel(target, TARGET),
                 "ngram": NGram(target),
+                "dflash": DFlash(target, str(CONFORMANCE / "dflash")),
+                "dflash2": DFlash(target, str(CONFORMANCE / "dflash2")),
+                "dspark": DSpark(target, str(CONFORMANCE / "dspark")),
                 "medusa": Medusa(target, str(CONFORMANCE / "medusa")),
                 "eagle3": Eagle3(target, str(CONFORMANCE / "eagle3")),
                 "eagle": Eagle(target, str(CONFORMANCE / "eagle")),
@@ -99,6 +103,9 @@ CASES = [
     ("baseline", None, None),
     ("draft", shapes.sparse(2, 3), SAMPLED),
     ("ngram", shapes.kary(2, 2), None),
+    ("dflash", shapes.dynamic(3, 7), None),
+    ("dflash2", shapes.sparse(2, 3), SAMPLED),
+    ("dspark", shapes.adaptive(3, 0.5), SAMPLED),
     ("medusa", shapes.sparse(3, 6), SAMPLED),
     ("eagle3", shapes.dynamic(3, 7), None),
     ("eagle3", shapes.adaptive(3, 0.6), SAMPLED),

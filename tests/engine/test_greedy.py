@@ -22,7 +22,7 @@ SHAPES = {
     "paths": shapes.paths(paths=[[0], [2], [0, 1], [2, 0], [2, 0, 3]]),
     "dynamic": shapes.dynamic(4, 9, 3),
 }
-STRATEGIES = ["draft", "ngram", "medusa", "eagle3", "eagle", "mtp"]
+STRATEGIES = ["draft", "ngram", "medusa", "eagle3", "eagle", "mtp", "dflash", "dspark"]
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,14 @@ from safetensors.torch import save_file
 
 from harness.engine import FINAL, shapes
 from harness.engine.trainee import Batch
+from strategies.dflash import DFlash
+from strategies.dflash.training import DFlashTrainee
 from strategies.eagle3 import Eagle3
 from strategies.eagle3.training import Eagle3Trainee
 from strategies.medusa import Medusa
 from strategies.medusa.training import MedusaTrainee
+from tests.strategies.block_reference import write
+from tests.strategies.test_conformance import spy
 from tests.tiny import PROMPTS, decode
 
 
@@ -73,3 +77,28 @@ def test_the_loss_is_discounted_cross_entropy_against_the_target(target):
     # With an identity for its mix, an untrained head repeats the target's own prediction.
     expected = sum(0.5 ** (ahead - 1) * -(log_p[ahead:].exp() * log_p[:-ahead]).sum() for ahead in (1, 2))
     assert float(trainee.loss(batch).detach()) == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_block_is_trained_as_it_is_decoded(target, layers, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    prompt, trainee = PROMPTS[0], DFlashTrainee(target, depth=4, layers=layers).to(target.device)
+    ids = prompt + decode(target, prompts=[prompt])[0].output_ids
+    batch = batch_of(target, ids, len(prompt), trainee.taps)
+    trainee.initialise(torch.bincount(torch.tensor(ids), minlength=260), [batch])
+    assert trainee.mask not in ids
+    with torch.no_grad():
+        for parameter in trainee.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor)
+    config, tensors = trainee.export(compact=False)
+    monkeypatch.undo()
+    drafter = DFlash(target, write(tmp_path, config, {name: t.cpu() for name, t in tensors.items()}))
+    assert (drafter.taps, drafter.max_depth, drafter.notes) == (trainee.taps, 4, [])
+    rankings = spy(monkeypatch, drafter, "rank")
+    decode(target, drafter, shapes.chain(4), [ids[: len(prompt) + 2]], tokens=2, graphs=False)
+    # The third root's block, among others, and with the rest of the answer after it.
+    states = trainee.states(batch, batch.reach.nonzero().flatten(), [9, 5, 3, 3])
+    trained = torch.stack([(trainee.head @ state[2]).log_softmax(0) for state in states])
+    found = torch.stack([ranking.scores[0, 0] for ranking in rankings])
+    torch.testing.assert_close(found, trained.detach(), atol=5e-3, rtol=1e-3)

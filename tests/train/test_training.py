@@ -138,6 +138,27 @@ def test_the_card_gives_the_data_the_recipe_and_the_acceptance(target, overfitte
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+def block_overrides(workspace, *extra):
+    given = overrides(workspace, "dflash", "strategy=dflash", "recipe.depth=3", "recipe.layers=1", *extra)
+    return [each for each in given if not each.startswith("recipe.vocabulary")]
+
+
+def test_a_block_drafter_learns_and_is_saved_as_z_labs_are(workspace):
+    arguments = block_overrides(workspace, "optimiser.epochs=20", "optimiser.learning_rate=0.02")
+    report = train(read_config(Composer(arguments, "train")), Console(quiet=True))
+    accuracy, chain = report["best"]["held_out"]["accuracy"], report["acceptance"][0]
+    assert accuracy[0] > 0.6 and accuracy[2] > 0.4
+    assert chain["accepted_length"] == pytest.approx(report["best"]["held_out"]["chain_length"], rel=0.25)
+    published = {
+        name for name in load_file(CONFORMANCE / "dflash/model.safetensors") if "layers.1" not in name
+    }
+    assert set(load_file(workspace / "dflash/drafter/model.safetensors")) == published
+
+
+def test_a_block_drafter_reads_only_taps_that_servers_agree_on(workspace, capsys):
+    assert "blocks 1 to 7" in refusal(capsys, block_overrides(workspace, "recipe.taps=[2,8]"))
+
+
 @pytest.mark.parametrize("stop", [1, 6])
 def test_a_stopped_run_resumes_to_the_same_weights(workspace, monkeypatch, stop):
     settings = ("optimiser.save_every=2", "optimiser.evaluate_every=4", "data.held_out=1")

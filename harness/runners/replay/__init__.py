@@ -88,7 +88,11 @@ class ReplayRunner(EngineRunner):
 
     def facts(self) -> dict[str, Any]:
         self.notes = [*self.parts.target.backend.notes, *self.engine.notes, *self._caveats]
-        return {"verify": "match" if self._recorded else self.engine.rule, "peak_memory_bytes": None}
+        return {
+            "nodes": self.parts.job.shape and self.engine.shape.nodes,
+            "verify": "match" if self._recorded else self.engine.rule,
+            "peak_memory_bytes": None,
+        }
 
     def witness(self, completions: Sequence[Completion]) -> None:
         return None
