@@ -11,6 +11,10 @@ LARGE = 2**24
 SETTLED_S = 2.0  # a file's times can be this coarse, so a younger file may change again without a trace
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "specsweep" / name
+
+
 def hash_files(files: Iterable[Path]) -> str:
     """Of their names and bytes, but not of where they lie."""
     return hash_parts(file.name.encode(errors="replace") + digest(file) for file in sorted(files))
@@ -26,7 +30,7 @@ def digest(file: Path) -> bytes:
         return _read(file)
     # Any write moves the change time, which, unlike the modification time, no tool can set back.
     state = repr((file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "specsweep" / "hashes"
+    folder = cache_folder("hashes")
     memo = folder / hashlib.sha256(state.encode()).hexdigest()
     with suppress(OSError):
         if len(known := memo.read_bytes()) == hashlib.sha256().digest_size:

@@ -45,6 +45,8 @@ class Inputs:
                 if repr(part) not in self._code:
                     self._code[repr(part)] = provenance.plugin_code(part.target, part.options)
                 code.append(self._code[repr(part)])
+        if program := cell.runner.options.get("executable"):
+            code.append(provenance.installed_at(str(program)))
         return digest(cell.identity, self.workload(cell).digest, self.weights(cell), code, self._machine)
 
 

@@ -1,7 +1,8 @@
 """The `lossless` verdict of a cell. docs/lossless.md gives the method and its thresholds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from harness.experiment.distribution import disagreement, favourites, rounding, 
 
 Scorer = Model | Reference
 Best = Sequence[tuple[Tensor, Tensor]]  # each row's favourites in a plain pass
+Weigh = Callable[[list[int], int, int], tuple[float, bool]]  # two tokens after a prefix: their gap, and a tie
 MOST_OUTLIERS = 0.25  # the share of a request's tokens that may differ by more than their own noise
 
 
@@ -29,10 +31,16 @@ class LosslessVerdict:
 
 
 def judge_greedy(
-    target: Scorer, repeats: Sequence[Sequence[Completion]], baselines: Sequence[Sequence[Completion]]
+    target: Any,
+    repeats: Sequence[Sequence[Completion]],
+    baselines: Sequence[Sequence[Completion]],
+    weigh: Weigh | None = None,
 ) -> LosslessVerdict:
-    """Compare each repeat's whole outputs with the baseline's, up to a conversation's first divergence."""
-    divergences, compared = [], 0
+    """Compare each repeat's whole outputs with the baseline's, up to a conversation's first divergence.
+
+    With `weigh`, the target need not be a `Scorer`, and only says where outputs end.
+    """
+    divergences, compared, weigh = [], 0, weigh or partial(_logit_gap, target)
     for repeat, (ours, theirs) in enumerate(zip(repeats, baselines, strict=True)):
         own, plain = _by_turn(ours), _by_turn(theirs)
         diverged = set()
@@ -50,7 +58,7 @@ def judge_greedy(
             gap, tie = None, False
             if token is not None and baseline_token is not None:
                 prefix = [*plain[prompt_id, turn].request.prompt_ids, *expected[:position]]
-                gap, tie = _logit_gap(target, prefix, baseline_token, token)
+                gap, tie = weigh(prefix, baseline_token, token)
             key: Any = {"prompt_id": prompt_id, "turn": turn, "repeat": repeat, "position": position}
             divergences.append(
                 DivergenceRow(**key, baseline_token=baseline_token, token=token, logit_gap=gap, tie=tie)
@@ -64,7 +72,7 @@ def judge_greedy(
             f"{first.prompt_id}, turn {first.turn}, at token {first.position}, where {how}."
         )
         return replace(verdict, lossless="fault", reason=reason)
-    return _check_endings(target, [c for repeat in repeats for c in repeat], verdict)
+    return check_endings(target, [c for repeat in repeats for c in repeat], verdict)
 
 
 def judge_sampled(
@@ -74,12 +82,12 @@ def judge_sampled(
     verdict = _test_draws(target, sampling, completions, alpha, measure_noise=False)
     if verdict.lossless == "fault":
         verdict = _test_draws(target, sampling, completions, alpha, measure_noise=True)
-    return verdict if verdict.lossless == "fault" else _check_endings(target, completions, verdict)
+    return verdict if verdict.lossless == "fault" else check_endings(target, completions, verdict)
 
 
 def judge_lossy(target: Scorer, completions: Sequence[Completion]) -> LosslessVerdict:
     """The user chose another distribution, so only the outputs' ends can be wrong."""
-    return _check_endings(target, completions, LosslessVerdict("lossy"))
+    return check_endings(target, completions, LosslessVerdict("lossy"))
 
 
 def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]) -> str | None:
@@ -186,8 +194,8 @@ def _logit_gap(target: Scorer, prefix: list[int], expected: int, token: int) -> 
     return float(pair.max() - pair.min()), bool(tie)
 
 
-def _check_endings(
-    target: Scorer, completions: Sequence[Completion], verdict: LosslessVerdict
+def check_endings(
+    target: Any, completions: Sequence[Completion], verdict: LosslessVerdict
 ) -> LosslessVerdict:
     """An output ends at its first EOS or at its limit. A test of its tokens cannot see where it ends."""
     for completion in completions:

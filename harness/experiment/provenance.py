@@ -5,6 +5,7 @@ Only `hardware` imports torch, so that a finished sweep is recognised quickly.
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -57,6 +58,12 @@ def harness_code() -> str:
 def plugin_code(target: str, options: Mapping[str, Any] | None = None) -> str:
     """A hash of the code and the files behind a `_target_`, which is not imported."""
     return hash_parts(sorted(Dependencies(target, options or {}).parts))
+
+
+def installed_at(program: str) -> str:
+    """Changes with an upgrade, as the bytes of a small launcher may not. Empty if it is not found."""
+    found = shutil.which(os.path.expanduser(program))  # noqa: PTH111  # Path would drop a leading ./
+    return str(Path(found).stat().st_mtime_ns) if found else ""
 
 
 def commit() -> str | None:

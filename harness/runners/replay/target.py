@@ -53,7 +53,7 @@ class WeightlessTarget(SharedTarget):
         except ValueError as error:
             raise UserError(str(error)) from error
         try:
-            stored = self._read(cell, folder)
+            self.stored_dtype = self._read(cell, folder)
         except UserError:
             raise
         except Exception as error:  # A wrong value in a file can raise anything.
@@ -62,7 +62,7 @@ class WeightlessTarget(SharedTarget):
                 "If a file is missing or damaged, download it again."
             ) from error
         # Settled here and not by the tensors, so that it is the same whichever cell first needs them.
-        self.dtype = DTYPES.get(cell.model.dtype) or auto_dtype(stored, self.device)
+        self.dtype = DTYPES.get(cell.model.dtype) or auto_dtype(self.stored_dtype, self.device)
         super().__init__(lambda: self._weights(load))
 
     def _read(self, cell: Cell, folder: Path) -> torch.dtype:
