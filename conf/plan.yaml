@@ -8,7 +8,8 @@ plan:
   batch_sizes: [1, 4, 16]  # to predict at, besides batch_size
   chains_only: false  # true searches only chains, which is all that most servers run
   confirm: 3  # how many of the best setups to run for real, at each batch_size
-  costs: null  # a CSV file of your server's times; null measures this device
+  costs: null  # a run on your server, or a CSV file of its times; null measures this device
+  server: null  # which runner of that run, if it has several servers
 
 hydra:
   help:
@@ -19,10 +20,12 @@ hydra:
       python -m harness.plan dataset.limit=24 output_dir=results/runs/plan
       python -m harness.plan strategy=eagle3 draft_length=5 plan.max_nodes=63 batch_size=8
       python -m harness.plan batch_size=1,4,16 plan.chains_only=true
+      python -m harness.plan runner=replay plan.costs=results/runs/on_vllm
       python -m harness.plan plan.costs=my_server.csv
 
-      It takes the overrides of python -m harness. Without a strategy it plans all four, and
-      draft_length is the greatest depth to search (6 if unset). A tree that you name runs beside the best.
+      It takes the overrides of python -m harness. Without a strategy it plans draft, ngram, medusa and
+      eagle3, and draft_length is the greatest depth to search (6 if unset). A tree that you name runs
+      beside the best.
 
       == Defaults: change with key=value ==
       $CONFIG

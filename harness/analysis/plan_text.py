@@ -41,7 +41,8 @@ def caveats(plan: Plan) -> list[str]:
     chosen = _count(len(stored.chosen), "conversation")
     lines = [f"Trees were chosen on {chosen}, with {len(stored.held_out)} held out."]
     if stored.own_costs:
-        lines.append("Predictions use the costs that you supplied, and measurements this device.")
+        ran = ", and measurements this device" * bool(plan.candidates["measured"].notna().any())
+        lines.append(f"Predictions use the costs that you supplied{ran}.")
     elif len(errors := (plan.candidates["predicted"] / plan.candidates["measured"] - 1).dropna()):
         lines.append(
             f"{(errors.abs() <= CLOSE).sum()} of {_count(len(errors), 'prediction')} came within {CLOSE:.0%} "
@@ -118,6 +119,8 @@ def load_advice(plan: Plan) -> list[str]:
             "This table goes by all the prompts, and so differs from best_tree.json, which goes by the "
             "predicted decoding of half of them."
         )
+    if server := plan.stored.server:
+        return [*lines, f"These figures are for runner={server.runner}, with the prefill that its run had."]
     if plan.stored.own_costs:
         return [*lines, "These figures come from your costs, so they leave out prefill."]
     rows = plan.throughput

@@ -44,6 +44,20 @@ class PlannedDrafter:
     options: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class CostSource:
+    """The stored run that a plan took its costs from, and how its server was started."""
+
+    path: str
+    runner: str
+    runner_options: dict[str, Any]
+    dtype: str | None
+    decoded: float  # the share of output tokens that rounds emitted, and not prefills
+    prefill: dict[
+        str, dict[int, float]
+    ]  # by drafter and batch size, as a share of plain decoding's whole time
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredPlan:
     format_version: int = store.FORMAT_VERSION
@@ -59,6 +73,7 @@ class StoredPlan:
     candidates: Sequence[Candidate]
     chains_only: bool = False
     plain_ms: dict[int, float] = field(default_factory=dict)  # a plain step's cost at each batch size
+    server: CostSource | None = None
 
 
 _STORED = TypeAdapter(StoredPlan)

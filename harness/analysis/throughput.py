@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from harness.analysis.ranking import contenders
@@ -47,7 +48,7 @@ def _rows(stored: StoredPlan, size: int, planned: pd.DataFrame, sound: pd.DataFr
     ran, baselines = sound[sound["batch_size"] == size], sound[sound["drafter"] == PLAIN]
     for cell in ran.to_dict("records"):
         depth, nodes = (0, 0) if cell["drafter"] == PLAIN else (int(cell["draft_length"]), int(cell["nodes"]))
-        name = _name(cell["drafter"], depth, nodes, cell["tree"] == "dynamic")
+        name = _name(cell["drafter"], depth, nodes, cell["tree"])
         yield cell | {"setup": name, "depth": depth, "nodes": nodes, "measured": True}
     if size in set(baselines["batch_size"]):
         plain = baselines[baselines["batch_size"] == size].iloc[0]
@@ -68,10 +69,17 @@ def _rows(stored: StoredPlan, size: int, planned: pd.DataFrame, sound: pd.DataFr
 
 
 def _supplied(stored: StoredPlan, size: int, planned: pd.DataFrame) -> Iterator[Mapping]:
-    """Another server's costs count for more than this device's cells. They say nothing of prefill."""
-    rate = 1000 * size / stored.plain_ms.get(size, math.nan)
+    """Another server's costs count for more than this device's cells. Only its run tells of prefill."""
+
+    def prefill(drafter: str) -> float:
+        known = stored.server.prefill[drafter] if stored.server else {size: 0.0}
+        return float(np.interp(size, *zip(*sorted(known.items()), strict=True)))
+
+    decoding, decoded = 1 - prefill(PLAIN), stored.server.decoded if stored.server else 1
+    rate = 1000 * size / stored.plain_ms.get(size, math.nan) * decoding / decoded
     yield _plain(size, rate)
-    yield from (_predicted(row, row.predicted, rate, size) for row in planned.itertuples())
+    for row in planned.itertuples():
+        yield _predicted(row, 1 / (prefill(row.drafter) + decoding / row.predicted), rate, size)
 
 
 def _plain(size: int, rate: float) -> dict[str, Any]:
@@ -85,8 +93,12 @@ def _predicted(row: Any, speedup: float, plain_rate: float, live: float) -> dict
     return _plain(row.batch_size, plain_rate * speedup) | setup | figures
 
 
-def _name(drafter: str, depth: int, nodes: int, dynamic: bool = False) -> str:
-    tree = f"{' dynamic' * dynamic} K={depth}" + (f" N={nodes}" if nodes > depth else "")
+def _name(drafter: str, depth: int, nodes: int, kind: str | None = None) -> str:
+    tree = (
+        f" {kind}" * (kind in ("dynamic", "adaptive"))
+        + f" K={depth}"
+        + (f" N={nodes}" if nodes > depth else "")
+    )
     return drafter + tree * bool(depth)
 
 

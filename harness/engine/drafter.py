@@ -51,6 +51,8 @@ class Drafter:
     """Whether it has fixed shapes, updates its tensors in place and never reads the device."""
     independent: bool = False
     """Whether a depth's scores are the same under every node. A dynamic tree is then DDTree's."""
+    sees_depth: bool = False
+    """Whether its scores change with the depth of the whole tree. The planner then records each depth."""
     replayable: bool = False
     """Whether its proposals depend only on the tokens so far."""
 

@@ -9,7 +9,7 @@ from harness.analysis.intervals import Interval
 from harness.analysis.plan import best_of
 from harness.analysis.throughput import SPEEDUP
 from harness.errors import UserError
-from harness.export.deployments import Deployment, predicted_chains
+from harness.export.deployments import Deployment, on_server, predicted_chains
 from harness.export.server import Server
 
 MARGIN = 1.05  # the lead that counts as clear where there is no interval
@@ -39,18 +39,28 @@ class Chooser:
 
     def best(self) -> list[Deployment]:
         """One for a whole plan if the server can do that, or else one for each setting that was timed."""
-        if not (timed := {cell.setting: cell.plain() for cell in self._cells if cell.timed}):
+        timed = {cell.setting: cell.plain() for cell in self._cells if cell.timed or self._own_costs}
+        planned = {each.setting: each.plain() for each in self._ranked}
+        if source := self._results.plan and self._results.plan.stored.server:
+            timed = {setting: on_server(plain, source) for setting, plain in timed.items()} | planned
+        if not timed:
             raise UserError(
                 "No cell of this run has been timed, so none is the best. Finish the run, name a cell with "
                 "--cell, or time the strategies with python -m harness.plan."
             )
-        planned = {each.setting: each.plain() for each in self._ranked} | timed
+        planned |= timed
         if self._results.plan and len(planned) > 1 and self._server.schedules:
             picks = self._one_drafter(sorted(planned.values(), key=lambda plain: plain.facts.batch_size))
             if self._server.can_schedule(picks):
                 deepest = max(picks, key=lambda pick: pick.tree.depth)
-                return [replace(deepest, schedule=tuple(picks), notes=(OWN_COSTS,) * self._own_costs)]
-        return [self._best_beside(plain).noting(*[OWN_COSTS] * self._own_costs) for plain in timed.values()]
+                return [replace(deepest, schedule=tuple(picks), notes=self._basis())]
+        return [self._best_beside(plain).noting(*self._basis()) for plain in timed.values()]
+
+    def _basis(self) -> tuple[str, ...]:
+        if not (plan := self._results.plan) or not (source := plan.stored.server):
+            return (OWN_COSTS,) * self._own_costs
+        other = f"Warning: those are not the costs of {self._server.name}."
+        return *plan.stored.notes, *[other] * (source.runner != self._server.runner)
 
     def named(self, name: str) -> Deployment:
         cell = next((cell for cell in self._cells if cell.name == name), None)

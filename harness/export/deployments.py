@@ -14,6 +14,7 @@ from harness.analysis import Results, store
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
 from harness.analysis.ranking import contenders
+from harness.analysis.stored_plan import CostSource
 from harness.analysis.throughput import SPEEDUP
 from harness.export.checkpoints import ModelFiles
 
@@ -153,12 +154,21 @@ def read_cells(results: Results, folder: Path) -> list[Deployment]:
     ]
 
 
+def on_server(cell: Deployment, source: CostSource) -> Deployment:
+    """As the server was started whose costs a plan took."""
+    started = {"runner": source.runner, "runner_options": source.runner_options, "dtype": source.dtype}
+    facts = replace(cell.facts, device=None, **started)  # type: ignore[arg-type]
+    return replace(cell, facts=facts, dtype=source.dtype, timed=True)
+
+
 def predicted_chains(plan: Plan, cells: Sequence[Deployment]) -> Iterator[Deployment]:
     """The plan's chains that have a prediction and no measurement, at every batch size."""
     rows, estimated = plan.throughput, set(plan.candidates["drafter"][~plan.candidates["exact"]])
     baselines = {cell.facts.batch_size: cell for cell in cells if cell.is_plain}
     files: dict[str | None, ModelFiles] = {cell.drafter.path: cell.drafter for cell in cells}
     plugins = {cell.strategy for cell in cells if cell.is_plugin}
+    if source := plan.stored.server:
+        baselines = {size: on_server(cell, source) for size, cell in baselines.items()}
     chains = rows[~rows["measured"] & (rows["nodes"] == rows["depth"]) & (rows["depth"] > 0)]
     for row in chains.itertuples() if baselines else ():
         drafter, size = plan.stored.drafters[row.drafter], int(row.batch_size)

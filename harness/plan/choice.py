@@ -27,15 +27,26 @@ def halves(recording: Recording) -> tuple[list[str], list[str]]:
 def candidates(
     recording: Recording, costs: Costs, command: Command, named: Sequence[PathTree]
 ) -> Iterator[Candidate]:
-    strategy = recording.job.cell.strategy.name
+    depths = range(1, recording.depth + 1)
+    for own in [[depth] for depth in depths] if recording.shallower else [list(depths)]:
+        yield from _candidates(recording, own, costs, command, named)
+
+
+def _candidates(
+    recording: Recording,
+    depths: Sequence[int],
+    costs: Costs,
+    command: Command,
+    named: Sequence[PathTree],
+) -> Iterator[Candidate]:
+    """Of `depths` that share their ranks."""
+    strategy, every = recording.job.cell.strategy.name, recording.at(depths[-1])
     step = recording.name.lower() if recording.name.lower() in costs.steps else strategy.lower()
-    chosen, held_out = (
-        [t for t in recording.turns if t.prompt_id in half] for half in map(set, halves(recording))
-    )
-    predictors = [Predictor(turns, costs, step) for turns in (recording.turns, chosen, held_out) if turns]
-    depth = recording.turns[0].ranks.shape[1]
-    found = search(Replay(chosen), depth, command.options.max_nodes, command.options.chains_only)
-    for tree in dict.fromkeys([*found, *(tree for tree in named if len(tree[-1]) <= depth)]):
+    chosen, held_out = ([t for t in every if t.prompt_id in half] for half in map(set, halves(recording)))
+    predictors = [Predictor(turns, costs, step) for turns in (every, chosen, held_out) if turns]
+    found = search(Replay(chosen), depths[-1], command.options.max_nodes, command.options.chains_only)
+    trees = [*found, *(() if command.options.costs_are_a_run else named)]
+    for tree in dict.fromkeys(tree for tree in trees if len(tree[-1]) in depths):
         rows = zip(
             *(predict(tree, command.batch_sizes, recording.trimmed) for predict in predictors), strict=True
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from hydra.core.override_parser.types import OverrideType
@@ -15,6 +16,7 @@ from harness.config.sweep import BASELINE, Sweep, expand
 from harness.errors import UserError
 
 EVERY_STRATEGY = "strategy=draft,ngram,medusa,eagle3"
+REPLAY = "harness.runners.replay.ReplayRunner"
 DEFAULT_DEPTH = 6
 MOST_DEPTH, MOST_SIZES = 32, 32
 
@@ -28,6 +30,11 @@ class PlanConfig:
     confirm: Annotated[int, Field(strict=True, ge=0, le=100)]
     chains_only: StrictBool
     costs: Text | None
+    server: Text | None = None
+
+    @property
+    def costs_are_a_run(self) -> bool:
+        return bool(self.costs and Path(self.costs).expanduser().is_dir())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +72,11 @@ def read_command(composer: Composer) -> Command:
     sweep = expand(composer, extra=("plan",))
     composer.apply([replace(o, type=OverrideType.FORCE_ADD) for o in own], sweep.config)
     options = structure(PlanConfig, sweep.config.plan, "plan")
-    _check(sweep)
+    if options.costs_are_a_run:
+        options = replace(options, chains_only=True)
+    elif options.server:
+        raise UserError("plan.server chooses among the runners of a run. Give its folder as plan.costs.")
+    _check(sweep, options)
     default_tree = composer.compose([]).hydra.runtime.choices.tree
     named = "tree" in given or any(cell.tree and cell.tree.name != default_tree for cell in sweep.cells)
     command = Command(sweep, options, named)
@@ -76,16 +87,17 @@ def read_command(composer: Composer) -> Command:
     return command
 
 
-def _check(sweep: Sweep) -> None:
+def _check(sweep: Sweep, options: PlanConfig) -> None:
     if uses_launcher(sweep.config):
         raise UserError("A plan measures the device that it runs on. Drop the launcher, and run it there.")
-    if others := [cell.runner.name for cell in sweep.cells if cell.runner.target != ENGINE.target]:
+    runners = (ENGINE.target, REPLAY) if options.costs else (ENGINE.target,)
+    if others := [cell.runner.name for cell in sweep.cells if cell.runner.target not in runners]:
         raise UserError(
-            f"A plan times the engine's own rounds, so it cannot use runner={others[0]}. Drop runner, or "
-            "sweep with python -m harness. For another server's times, give plan.costs."
+            f"A plan times the engine's own rounds, so it cannot use runner={others[0]}. To plan for a "
+            "server, sweep on it with python -m harness, and give that run as plan.costs, with runner=replay."
         )
     if all(cell.is_baseline for cell in sweep.cells):
-        raise UserError("The baseline has no tree to plan. Choose another strategy, or none for all four.")
+        raise UserError("The baseline has no tree to plan. Choose another strategy, or give none.")
     drafted = [cell for cell in sweep.cells if not cell.is_baseline]
     if any(cell.verify == "typical" for cell in drafted):
         raise UserError(

@@ -36,8 +36,9 @@ class Cost:
 class Costs:
     """Linear between rows. Outside them it gives NaN, except along the axes that matter little."""
 
-    def __init__(self, rows: Sequence[Cost]) -> None:
+    def __init__(self, rows: Sequence[Cost], padded: bool = True) -> None:
         self.rows = rows
+        self.padded = padded  # whether a batch pays for its largest draft in every slot
         self.steps = {row.step for row in rows}
 
     def verify(self, batch_size: int, context: float, nodes: float) -> float:

@@ -7,7 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis import store
-from harness.analysis.stored_plan import PLAN_FILE, Candidate, PlannedDrafter, StoredPlan, write_plan
+from harness.analysis.stored_plan import (
+    PLAN_FILE,
+    Candidate,
+    CostSource,
+    PlannedDrafter,
+    StoredPlan,
+    write_plan,
+)
 from harness.errors import UserError
 from harness.experiment.jobs import Job, drafter_key
 from harness.experiment.records import drafter_options
@@ -26,6 +33,7 @@ def write_outcome(
     costs: Costs,
     candidates: Sequence[Candidate],
     jobs: Sequence[Job],
+    server: CostSource | None = None,
 ) -> None:
     command = recorder.command
     notes = [*recorder.notes, *_gaps(recorder, recordings, candidates)]
@@ -45,7 +53,7 @@ def write_outcome(
         cells={job.name: job.fingerprint for job in jobs},
         drafters={name: _described(each) for name, each in by_name.items()},
         batch_size=best.batch_size,
-        best_joint=Replay(by_name[best.drafter].turns).joint(best.paths),
+        best_joint=Replay(by_name[best.drafter].at(best.depth)).joint(best.paths),
         own_costs=bool(command.options.costs),
         chosen=chosen,
         held_out=held_out,
@@ -54,6 +62,7 @@ def write_outcome(
         candidates=[replace(c, cell=runs.get((c.drafter, c.batch_size, c.paths))) for c in candidates],
         chains_only=command.options.chains_only,
         plain_ms={size: ms for size, ms in plain_ms.items() if math.isfinite(ms)},
+        server=server,
     )
     write_plan(command.sweep.output_dir, plan)
     described = {key: value for key, value in vars(best).items() if key not in ("searched", "cell")}
@@ -78,6 +87,8 @@ def _gaps(
     """What has no prediction, and why."""
     supplied = recorder.command.options.costs
     cause = "plan.costs needs its rows, and verify rows with nodes" if supplied else "memory ran out"
+    if recorder.command.options.costs_are_a_run:
+        cause = "plan.costs needs its chains at that size or on both sides of it, within draft_length"
     for recording in recordings:
         priced = {each.batch_size for each in candidates if each.drafter == recording.name}
         if missing := [str(size) for size in recorder.command.batch_sizes if size not in priced]:

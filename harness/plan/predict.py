@@ -23,7 +23,7 @@ class Predictor:
     """For one drafter, on some of the prompts. A batch is taken to be full."""
 
     def __init__(self, turns: Sequence[RankedTurn], costs: Costs, step: str) -> None:
-        self._replay, self._step = Replay(turns), step
+        self._replay, self._padded = Replay(turns), costs.padded
         context = float(contexts(turns).mean())
         self._verify = cache(lambda size, nodes: costs.verify(size, context, nodes))
         self._draft = cache(lambda size, depth, nodes: costs.draft(step, size, context, depth, nodes))
@@ -36,8 +36,8 @@ class Predictor:
         sizes, counts = np.unique(drafted, return_counts=True)
         predictions = []
         for batch_size in batch_sizes:
-            # A batch is padded to its largest tree.
-            shares = np.diff((counts.cumsum() / counts.sum()) ** batch_size, prepend=0)
+            largest_of = batch_size if self._padded else 1
+            shares = np.diff((counts.cumsum() / counts.sum()) ** largest_of, prepend=0)
             verify = sum(share * self._verify(batch_size, n) for share, n in zip(shares, sizes, strict=True))
             round_ms = verify + self._draft(batch_size, len(tree[-1]), len(tree))
             speedup = float(length * self._verify(batch_size, 0) / round_ms)

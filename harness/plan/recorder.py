@@ -2,22 +2,24 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from harness.analysis.stored_plan import is_damaged, seal_of
-from harness.engine import Completion, Drafter, Engine, Shape
+from harness.config.sweep import baseline_of
+from harness.engine import Completion, Drafter, Engine, Request, Shape
 from harness.engine.shapes import sparse
 from harness.engine.verifier import choose_rule
 from harness.errors import IncompatibleError
+from harness.experiment.inputs import reads_answers
 from harness.experiment.jobs import Job
 from harness.experiment.loader import Parts
 from harness.experiment.memory import fits, is_out_of_memory, release_memory
-from harness.plan.config import Command
+from harness.plan.config import REPLAY, Command
 from harness.plan.costs import Cost, Costs, read_costs, write_costs
 from harness.plan.measure_costs import Reach, measure, on_scale_of
 from harness.plan.ranks import RankedTurn, contexts, read_ranks, write_ranks
@@ -25,6 +27,7 @@ from harness.plan.record import record
 from harness.plan.replay import Replay
 from harness.plan.round_timer import Point, RoundTimer, Setting, Subject
 from harness.plan.search import search
+from harness.runners.replay import RECORDED, ReplayRunner
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,15 @@ class Recording:
     turns: list[RankedTurn]
     exact: bool  # whether a real run accepts just what the replay does
     trimmed: bool  # whether the target is spared the nodes that the drafter has nothing for
+    shallower: Sequence[list[RankedTurn]] = ()  # from depth 1 on, where a tree's depth changes the ranks
+
+    @property
+    def depth(self) -> int:
+        return self.turns[0].ranks.shape[1]
+
+    def at(self, depth: int) -> list[RankedTurn]:
+        """The ranks that hold for a tree of that depth."""
+        return self.shallower[depth - 1] if depth <= len(self.shallower) else self.turns
 
 
 @dataclass
@@ -66,24 +78,33 @@ class Recorder:
     def record(self, name: str, parts: Parts, drafter: Drafter, report: Callable[[float], None]) -> Recording:
         job, depth = parts.job, min(self.command.depth, drafter.max_depth or self.command.depth)
         rule = choose_rule(job.cell.verify, parts.sampling, drafter, sparse(1, 1))
-        path = self.costs_file.with_name(f"ranks-{name}-{job.fingerprint}.parquet")
         slots = max(job.cell.batch_size, min(MOST_SLOTS, MOST_CACHED // parts.prompts.max_length))
         slots = min(slots, len(parts.prompts.first_turns))
-        if not self._is_stored(path):
-            self._completions = self._completions or _decode(parts, slots)
-            write_ranks(path, record(parts.target, drafter, self._completions, depth, slots, report))
-        self.files.append(path)
+
+        def ranks(kind: str, deepest: int) -> list[RankedTurn]:
+            path = self.costs_file.with_name(f"{kind}-{name}-{job.fingerprint}.parquet")
+            if not self._is_stored(path):
+                self._completions = self._completions or _decode(parts, slots)
+                write_ranks(path, record(parts.target, drafter, self._completions, deepest, slots, report))
+            self.files.append(path)
+            return read_ranks(path)
+
+        turns = ranks("ranks", depth)
+        shallower = [ranks(f"depth{each}", each) for each in range(1, depth) if drafter.sees_depth]
         graphed = parts.target.device.type == "cuda" and job.cell.cuda_graphs
         trimmed = not (drafter.capturable or graphed or rule == "rejection" or self.command.options.costs)
-        turns = read_ranks(path)
         if not any(len(turn.ranks) for turn in turns):
             raise IncompatibleError("Every output ends at its first token. Raise max_new_tokens.")
-        if self.command.options.costs and not drafter.capturable:
+        exact = rule in ("greedy", "match") and parts.target.dtype == torch.float32
+        if self.command.options.costs_are_a_run:  # A server scores only what its lookup finds.
+            trimmed = not (drafter.samples or drafter.taps)
+        elif self.command.options.costs and not drafter.capturable:
             self.notes.append(
                 f"With your costs, {name} pays for its whole tree, even where it proposes less."
             )
-        exact = rule in ("greedy", "match") and parts.target.dtype == torch.float32
-        return Recording(name, job, turns, exact, trimmed)
+        if reads_answers(job.cell) and RECORDED not in self.notes:
+            self.notes.append(RECORDED)
+        return Recording(name, job, turns, exact, trimmed, shallower)
 
     def time(self, recording: Recording, parts: Parts, drafter: Drafter, named: Sequence[Shape]) -> None:
         """Add a drafter's costs at each batch size, for a short and a long context of the workload."""
@@ -95,7 +116,12 @@ class Recorder:
         replay, lengths = Replay(recording.turns), contexts(recording.turns)
         depth, options = replay.ranks.shape[1], self.command.options
         max_nodes = min(depth, options.max_nodes) if options.chains_only else options.max_nodes
-        ceiling = float(replay.accepted_lengths(search(replay, depth, max_nodes, options.chains_only)).max())
+        ceiling = max(
+            float(
+                each.accepted_lengths(search(each, each.ranks.shape[1], max_nodes, options.chains_only)).max()
+            )
+            for each in (replay, *map(Replay, recording.shallower))
+        )
         text = [token for turn in recording.turns for token in turn.output_ids]
         short, long = np.percentile(lengths, [10, 90])
         spread = sorted({int(min(short, lengths.mean())), int(max(long, lengths.mean()))})
@@ -143,7 +169,25 @@ def _measure_what_fits(
 
 
 def _decode(parts: Parts, slots: int) -> list[Completion]:
-    """Plain decoding of every turn, in the dataset's order."""
+    """The output of every turn, in the dataset's order: decoded plainly, or as replay has it."""
     prompts = parts.prompts
+    if parts.job.cell.runner.target == REPLAY:
+        return prompts.in_order(_replayed(parts))
     engine = Engine(parts.target, None, None, parts.sampling, "auto", slots, prompts.max_length, graphs=False)
     return prompts.in_order(engine.generate(prompts.first_turns, prompts.follow_up()))
+
+
+def _replayed(parts: Parts) -> Iterator[Completion]:
+    """With their prompts' ids, which replay drops."""
+    cell, next_turn = parts.job.cell, parts.prompts.follow_up()
+    asked = {(request.prompt_id, request.turn): request for request in parts.prompts.first_turns}
+
+    def follow_up(completion: Completion) -> Request | None:
+        if request := next_turn(completion):
+            asked[request.prompt_id, request.turn] = request
+        return request
+
+    plain = replace(parts, job=replace(parts.job, cell=baseline_of(cell), shape=None))
+    for step in ReplayRunner(plain, **cell.runner.options).steps(parts.prompts.first_turns, follow_up):
+        for done in step.finished:
+            yield replace(done, request=asked[done.request.prompt_id, done.request.turn])

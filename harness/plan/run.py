@@ -12,13 +12,13 @@ from harness.analysis import Results, store
 from harness.analysis.stored_plan import PLAN_FILE, Candidate
 from harness.config import Cell
 from harness.config.composer import Composer
-from harness.config.sweep import baseline_of
+from harness.config.sweep import Sweep, baseline_of
 from harness.engine import Drafter
 from harness.engine.shapes import DEFAULT_WIDTH, FixedShape, chain
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import folder
 from harness.experiment.inputs import digest
-from harness.experiment.jobs import Job, drafter_key, make_jobs
+from harness.experiment.jobs import Job, drafter_key, make_jobs, runner_class
 from harness.experiment.loader import Loader, Parts
 from harness.experiment.memory import is_out_of_memory
 from harness.experiment.names import name_drafters
@@ -29,7 +29,7 @@ from harness.plan.config import Command
 from harness.plan.costs import Costs, read_costs
 from harness.plan.outcome import clear_outcome, write_outcome
 from harness.plan.recorder import Recorder, Recording
-from harness.runners.engine import EngineRunner
+from harness.plan.server_costs import ServerRun
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,14 @@ log = logging.getLogger(__name__)
 def run_plan(composer: Composer, command: Command) -> Results:
     console, sweep, loader = Console(), command.sweep, Loader()
     quiet_loading(sweep.cells)
-    supplied = _supplied(command)
+    options, server = command.options, None
+    if options.costs_are_a_run:
+        server = ServerRun(
+            str(options.costs), next(c for c in sweep.cells if not c.is_baseline), options.server
+        )
+        sweep = _priced(console, sweep, server)
+        command = replace(command, sweep=sweep)
+    supplied = _supplied(command, server)
     asked = [job for job in make_jobs(replace(sweep, single=False)) if not job.cell.is_baseline]
     leads = _leads(command, asked)
     with folder.claim(sweep.output_dir):
@@ -48,29 +55,50 @@ def run_plan(composer: Composer, command: Command) -> Results:
             for name, job in leads.items()
             if (recording := _recording(console, recorder, loader, name, job, _named(command, asked, job)))
         ]
+        if server:
+            recorder.notes += [*server.notes, *(note for each in recordings for note in server.doubts(each))]
         costs = supplied or Costs(recorder.costs)
         candidates = [
             candidate
             for each in recordings
             for candidate in choice.candidates(
-                each, costs, command, [shape.paths for shape in _named(command, asked, each.job)]
+                each,
+                server.costs(each) if server else costs,
+                command,
+                [shape.paths for shape in _named(command, asked, each.job)],
             )
         ]
         sweep = replace(sweep, cells=_cells(command, asked, recordings, candidates), single=False)
         jobs = make_jobs(sweep)
         if recordings or not recorder.left_to_measure:
-            write_outcome(recorder, recordings, costs, candidates, jobs)
+            source = server.source(recordings) if server else None
+            write_outcome(recorder, recordings, costs, candidates, jobs, source)
         else:
             clear_outcome(sweep.output_dir)
         return run_jobs(console, composer, sweep, jobs, loader)
 
 
-def _supplied(command: Command) -> Costs | None:
+def _priced(console: Console, sweep: Sweep, server: ServerRun) -> Sweep:
+    """Without the drafters that the server's run has no costs for."""
+    kept = [cell for cell in sweep.cells if cell.is_baseline or server.has(cell)]
+    lacking = ", ".join(dict.fromkeys(cell.strategy.name for cell in sweep.cells if cell not in kept))
+    cause = f"{server.path} timed no chain of {lacking} with the same drafter and options"
+    if all(cell.is_baseline for cell in kept):
+        raise UserError(f"{cause}. Sweep that on the server, or plan a strategy that the run has.")
+    if lacking:
+        server.notes.append(f"Not planned: {cause}.")
+        say(console, f"Warning: {server.notes[-1]}", "yellow")
+    return replace(sweep, cells=kept)
+
+
+def _supplied(command: Command, server: ServerRun | None) -> Costs | None:
     if not (path := command.options.costs):
         return None
-    costs, size = read_costs(path), command.run_sizes[0]
+    if server and Path(path).expanduser().resolve() == command.sweep.output_dir.resolve():
+        raise UserError(f"The plan would replace the cells of {path}. Give it another output_dir.")
+    costs, size = server.plain if server else read_costs(path), command.run_sizes[0]
     if math.isnan(costs.verify(size, 0, 0)):
-        raise UserError(f"{path} has no plain step at batch size {size}. Add its rows, or set batch_size.")
+        raise UserError(f"{path} has no plain step at batch size {size}. Add that, or set batch_size.")
     return costs
 
 
@@ -138,7 +166,7 @@ def _can_replay(parts: Parts, drafter: Drafter) -> bool:
         return False
     depth = parts.job.cell.draft_length or 1
     job = replace(parts.job, shape=chain(min(depth, drafter.max_depth or depth)))
-    return not EngineRunner(replace(parts, job=job)).remembers
+    return not runner_class(job.cell)(replace(parts, job=job), **job.cell.runner.options).remembers
 
 
 def _cells(
