@@ -11,6 +11,7 @@ from harness.export.server import Server
 
 OUTTYPES = {None: "auto", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 QUANTISED = {"int8": "Q8_0", "int4": "Q4_K_S"}
+BLOCK_TAPS = "target_layer_ids", "aux_hidden_state_layer_ids"
 
 
 class LlamaCpp(Server):
@@ -52,8 +53,13 @@ class LlamaCpp(Server):
             kind = (drafter.config.get("dflash_config") or {}).get("markov_head_type")
             kind = kind or drafter.config.get("markov_head_type") or "vanilla"
             lacks = {f"has a Markov head of type {kind}": kind != "vanilla"}
+        elif cell.strategy == "dflash":
+            lacks = {"is in the layout of speculators": "speculators_model_type" in drafter.config}
         elif cell.strategy == "mtp":
             lacks = {"is not in the target's own checkpoint": not cell.drafter_is_bundled}
+        if cell.strategy in ("dflash", "dspark") and drafter.config:  # Its converter has no default ones.
+            keys = drafter.config | (drafter.config.get("dflash_config") or {})
+            lacks["names no taps in its config"] = not any(map(keys.get, BLOCK_TAPS))
         if reason := next((reason for reason, holds in lacks.items() if holds), None):
             return f"llama.cpp cannot run {drafter.path}, which {reason}. Use another drafter or server."
         return None

@@ -103,7 +103,7 @@ class Server(ABC):
         self.speculate(launch, cell, site)
         if cell.strategy == "draft" and not (cell.target.config and cell.drafter.config):
             launch.notes.append("The vocabularies were not compared, since a model is not on this machine.")
-        if cell.strategy == "mtp" and not cell.drafts_itself:
+        if cell.strategy == "mtp" and not cell.drafter_is_bundled:
             launch.notes.append(
                 f"{cell.drafter.path} must be a checkpoint of the target's family, with its MTP layer. "
                 f"{self.name} usually finds that layer in the target's own files."

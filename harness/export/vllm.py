@@ -97,7 +97,7 @@ def _ranges(schedule: Sequence[Deployment]) -> list[list[int]]:
 
 
 def _schedule_notes(cell: Deployment) -> Iterator[str]:
-    if cell.drafter.path:
+    if cell.strategy not in LOOKUPS:
         yield "At length 0 vLLM still runs the drafter once a step, so that is slower than plain decoding."
     yield "With ranges, vLLM may fall back to piecewise CUDA graphs, which are slower. Check its log."
     yield "With --data-parallel-size above 1, vLLM ignores the ranges and always drafts the greatest length."

@@ -203,11 +203,13 @@ STEPS = "--speculative-num-steps 3 --speculative-eagle-topk 1"
     ],
 )
 def test_the_other_strategies(run, export, refusal, strategy, sglang, llama):
-    drafter = {"mtp": "org/target", "suffix": None}.get(strategy, "org/drafter")
+    drafter = None if strategy in ("mtp", "suffix") else "org/drafter"
     run.chain(strategy, 2, 3, drafter=drafter)
-    config = json.loads(export("vllm")[0][0][-1])
+    [words], comments = export("vllm")
+    config = json.loads(words[-1])
+    assert "must be a checkpoint" not in comments
     assert (config["method"], config["num_speculative_tokens"]) == (strategy, 3)
-    assert config.get("model") == (drafter if drafter == "org/drafter" else None)
+    assert config.get("model") == drafter
     if sglang:
         expected = f"{SGLANG} --speculative-algorithm {sglang} --speculative-num-draft-tokens 4"
         assert " ".join(export("sglang")[0][0]) == expected
@@ -230,6 +232,10 @@ def test_deepspec_s_dflash_is_served_as_a_dspark(run, export):
 
 def test_llama_cpp_refuses_what_its_converter_would(run, refusal):
     run.chain("dspark", 2, 3, drafter=checkpoint("gated", markov_head_type="gated")).chain("mtp", 2, 3)
+    run.chain("dflash", 2, 3, drafter=checkpoint("tapless", dflash_config={"mask_token_id": 1}))
+    run.chain("dflash-theirs", 2, 3, drafter=checkpoint("theirs", speculators_model_type="dflash"))
+    assert "names no taps" in refusal("llama.cpp", "--cell", "dflash")
+    assert "layout of speculators" in refusal("llama.cpp", "--cell", "dflash-theirs")
     assert "Markov head of type gated" in refusal("llama.cpp", "--cell", "dspark")
     assert "target's own checkpoint" in refusal("llama.cpp", "--cell", "mtp")
 
