@@ -74,10 +74,10 @@ def _roll_out(
     """Lead the drafter down the chain `truth` [B, D + 1], which starts at the root."""
     size, level = len(slots), Level.root(slots.device)
     parents = torch.zeros_like(truth[:, :1])
-    places = []
-    for depth in range(truth.shape[1] - 1):
+    places, deepest = [], truth.shape[1] - 1
+    for depth in range(deepest):
         layout = Layout(slots, lengths, level.mask.expand(size, -1, -1), level.depths.expand(size, -1), bound)
-        ranking = drafter.rank(Frontier(depth, truth[:, depth : depth + 1], parents, layout))
+        ranking = drafter.rank(Frontier(depth, truth[:, depth : depth + 1], parents, layout, deepest=deepest))
         places.append(_place(ranking, truth[:, depth + 1]))
         level = level.below(parents[:1])
     ranks, offered = (torch.stack(column, 1) for column in zip(*places, strict=True))

@@ -47,8 +47,8 @@ class BlockDrafter(Drafter, ABC):
         self.taps, self.max_depth = checkpoint.taps, checkpoint.block_size - self._idle_rows
         self.context_limit = self._network.spec.llama.max_position_embeddings
         self.independent = self._selector is None and self._markov is None
-        # Where rows see later rows, a shorter block drafts differently, and no one recording serves both.
-        self.replayable = full_block or all(sight.causal for sight in self._network.spec.sights)
+        # Where rows see later rows, a shorter block drafts differently.
+        self.sees_depth = not (full_block or all(sight.causal for sight in self._network.spec.sights))
         self.notes += announce(checkpoint.notes)
 
     @classmethod
@@ -122,7 +122,7 @@ class BlockDrafter(Drafter, ABC):
 class DFlash(BlockDrafter):
     """DFlash, whose depths are scored alone, and DFlash 2, whose selector links each to the last."""
 
-    replayable = True  # It has no memory. An instance may still be beyond the planner.
+    replayable = True
 
     @staticmethod
     def _read(path: str) -> Stored:

@@ -21,6 +21,7 @@ from harness.plan import measure_costs, recorder
 from harness.plan.__main__ import main
 from harness.plan.costs import read_costs
 from harness.plan.ranks import read_ranks
+from harness.plan.replay import Replay
 from harness.plan.round_timer import RoundTimer
 from tests.tiny import CONFORMANCE
 
@@ -159,6 +160,36 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
     monkeypatch.setattr(recorder, "RoundTimer", None)
     assert plan(tmp_path, line).plan.stored == first.stored
     assert "Running 0 of" in capsys.readouterr().out
+
+
+def test_a_block_drafter_is_recorded_at_each_depth(tmp_path, undrawn):
+    (tmp_path / "costs.csv").write_text(SERVER.replace("eagle3", "dflash"))
+    drafter = f"strategy=dflash strategy.path={quote(str(CONFORMANCE / 'dflash'))} runner=replay"
+    line = f"{drafter} plan.costs={tmp_path / 'costs.csv'} draft_length=1,2,3 tree=chain plan.confirm=0"
+    results = plan(tmp_path / "out", f"{line} max_new_tokens=32")
+    ran = results.plan.candidates.dropna(subset="cell").set_index("cell")["accepted_length"]
+    real = results.summary.set_index("cell")["accepted_length"]
+    assert len(ran) == 3 and list(ran) == pytest.approx(list(real[ran.index]))
+    deepest = Replay(read_ranks(next(tmp_path.glob("out/plan/ranks-*"))))
+    assert list(deepest.accepted_lengths([[(0,)], [(0,), (0, 0)]])) != pytest.approx(list(ran)[:2])
+
+
+@pytest.mark.slow
+def test_the_other_strategies_go_from_a_plan_to_a_command(tmp_path, undrawn, capsys):
+    names = "eagle", "mtp", "dflash", "dspark"
+    drafters = shlex.join(f"model.drafters.{name}={quote(str(CONFORMANCE / name))}" for name in names)
+    line = f"strategy={','.join(names)},suffix {drafters} tree=adaptive draft_length=2 dataset.limit=3"
+    results = plan(tmp_path, f"{line} plan.max_nodes=3 plan.batch_sizes=[2] plan.confirm=4")
+    assert set(results.summary["status"]) == {"ok"}
+    ran = results.plan.candidates.dropna(subset="cell").set_index("cell")
+    real = results.summary.set_index("cell")["accepted_length"][ran.index]
+    assert set(ran["drafter"]) == set(names) and list(ran["accepted_length"]) == pytest.approx(list(real))
+    assert {"suffix adaptive K=2", "mtp adaptive K=2"} <= set(results.plan.throughput["setup"])
+    for cell in results.summary.query("tree == 'adaptive'").itertuples():
+        capsys.readouterr()
+        assert export.main([str(tmp_path), "--to", "vllm", "--cell", cell.cell]) == 0
+        script = capsys.readouterr().out
+        assert f'"method": "{cell.strategy}"' in script and "no such option" not in script
 
 
 @pytest.mark.parametrize("refuses", ["the system", "the allocator"])

@@ -55,6 +55,13 @@ def test_random_trees_replay_round_for_round(target, drafters, strategy):
     )
 
 
+@pytest.mark.parametrize("strategy", ["eagle", "mtp", "dflash", "dspark"])
+def test_a_tree_replays_from_the_ranks_of_its_own_depth(target, drafters, strategy):
+    drafter = drafters[strategy]
+    replay = Replay(record(target, drafter, decode(target, tokens=24), 3, 4))
+    assert_replays(replay, target, drafter, [shapes.chain(3).paths, shapes.sparse(3, 9).paths], tokens=24)
+
+
 def test_outputs_that_end_at_different_lengths_replay(target):
     first, *_ = outputs = [each.output_ids for each in decode(target)]
     stopping = load_model(TARGET, dtype="float32")

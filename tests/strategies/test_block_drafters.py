@@ -215,7 +215,7 @@ def test_scores_follow_the_equations(target, tmp_path, variant):
     drafter, plain = kind(target, path, full_block="rows" in meaning), reference(TARGET)
     assert (drafter.taps, drafter.notes) == ((5, 0, 2), [])
     assert drafter.max_depth == (6 if meaning.get("anchor") else 5)
-    assert drafter.replayable == (variant in ("causal", "vllm-causal", "full-block"))
+    assert drafter.sees_depth == (variant not in ("causal", "vllm-causal", "full-block"))
     table = tensors.get("embed_tokens.weight", plain.get_input_embeddings().weight.detach())
     head = tensors.get("lm_head.weight", plain.lm_head.weight.detach())
     assert_equations(target, drafter, tensors, table, head, ids, meaning)
