@@ -14,6 +14,7 @@ per_strategy:
   ngram: [draft_length=10, strategy.max_match=3]
   medusa: [tree=medusa63]
   eagle3: [tree=dynamic, tree.nodes=59, tree.width=10, draft_length=6]  # for a target that has one
+  eagle: [tree=dynamic, tree.nodes=59, tree.width=10, draft_length=6]  # EAGLE-2
 
 hydra:
   mode: MULTIRUN

@@ -6,3 +6,4 @@ revision: null
 trust_remote_code: false
 drafters:
   eagle3: nvidia/gpt-oss-120b-Eagle3-long-context
+  dflash: z-lab/gpt-oss-120b-DFlash

@@ -6,3 +6,5 @@ trust_remote_code: false
 drafters:
   draft: meta-llama/Llama-3.2-1B-Instruct
   eagle3: yuhuili/EAGLE3-LLaMA3.1-Instruct-8B
+  eagle: yuhuili/EAGLE-LLaMA3.1-Instruct-8B
+  dflash: z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat

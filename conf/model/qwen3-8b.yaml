@@ -6,3 +6,5 @@ trust_remote_code: false
 drafters:
   draft: Qwen/Qwen3-0.6B
   eagle3: AngelSlim/Qwen3-8B_eagle3
+  dflash: z-lab/Qwen3-8B-DFlash-b16
+  dspark: deepseek-ai/dspark_qwen3_8b_block7

@@ -7,3 +7,4 @@ chat_template: vicuna_v1.1  # the checkpoint has none
 drafters:
   draft: double7/vicuna-68m
   medusa: FasterDecoding/medusa-vicuna-7b-v1.3
+  eagle: yuhuili/EAGLE-Vicuna-7B-v1.3

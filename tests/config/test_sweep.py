@@ -77,6 +77,23 @@ def test_an_experiment_can_give_each_strategy_its_own_tree_and_the_user_has_the_
     } == {("kary", 2)}
 
 
+def test_the_dspark_papers_experiment_has_its_checkpoints_and_settings():
+    cells = drafted("+experiment=dspark_paper")
+    names = ("eagle3_qwen3_8b_ttt7", "dflash_qwen3_8b_block7", "dspark_qwen3_8b_block7")
+    assert [(cell.drafter_path, cell.dataset.name) for cell in cells] == [
+        (f"deepseek-ai/{name}", dataset) for name in names for dataset in ("gsm8k", "humaneval", "mt_bench")
+    ]
+    for cell in cells:
+        assert (cell.model.path, cell.draft_length, cell.sampling.temperature) == ("Qwen/Qwen3-8B", 7, 1)
+        assert (cell.dataset.turns, dict(cell.dataset.template_args)) == (1, {"enable_thinking": False})
+
+
+def test_every_presets_drafters_are_for_strategies_that_exist():
+    composer = Composer([])
+    for name in composer.options("model"):
+        assert set(composer.preset("model", name)["drafters"]) <= set(composer.options("strategy"))
+
+
 def test_an_experiment_joins_its_parts_and_reads_a_copy_of_each_dataset():
     cells = drafted("+experiment=study copies.gsm8k=sums.jsonl copies.spec_bench=bench.jsonl")
     large = [cell for cell in cells if "1.7B" in cell.model.path]

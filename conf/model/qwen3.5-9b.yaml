@@ -1,0 +1,9 @@
+# Not yet run on real weights. 18 GB of weights: one 24 GB GPU.
+# strategy=mtp needs no drafter: its layer is in the target's files.
+path: Qwen/Qwen3.5-9B
+dtype: auto
+revision: null
+trust_remote_code: false
+drafters:
+  draft: Qwen/Qwen3.5-0.8B
+  dflash: z-lab/Qwen3.5-9B-DFlash
