@@ -9,13 +9,13 @@ from torch.nn import functional as F
 from harness.engine import Commit, Drafter, Frontier, Model, Ranking
 from harness.engine.attention import chain_layout
 from harness.engine.checkpoint import WEIGHTS, read_config
-from harness.engine.loading import adopt, draft_source, read_model
+from harness.engine.loading import adopt, copy_target, draft_source, read_model
+from harness.engine.quantisation import check_scheme
 from harness.engine.recurrent import HybridCache
 from harness.engine.round import prompt_chunks
 from harness.errors import IncompatibleError, UserError
 from harness.sources import local_path
 from strategies.layout import check_strategy
-from strategies.quantize import check_scheme, quantize_linears
 
 
 class DraftModel(Drafter):
@@ -39,15 +39,22 @@ class DraftModel(Drafter):
         super().__init__(target)
         check_scheme(quantize)
         source, self.notes = draft_source(path, target, with_adapter)
-        module, tokenizer, revision = read_model(
-            path, target.dtype, target.device, trust_remote_code=trust_remote_code, **source
-        )
-        _check_tokenizers(path, tokenizer.get_vocab(), target.tokenizer.get_vocab())
-        if quantize:
-            quantize_linears(module, quantize, target.device)
-        self.model = adopt(
-            module, tokenizer, target.dtype, target.device, target.backend, path, revision, bool(quantize)
-        )
+        is_copy = bool(source) and source["adapter"] == target.adapter
+        model = copy_target(target, quantize) if is_copy else None
+        if model is None:
+            module, tokenizer, revision = read_model(
+                path,
+                target.dtype,
+                target.device,
+                trust_remote_code=trust_remote_code,
+                quantize=quantize,
+                **source,
+            )
+            _check_tokenizers(path, tokenizer.get_vocab(), target.tokenizer.get_vocab())
+            model = adopt(
+                module, tokenizer, target.dtype, target.device, target.backend, path, revision, quantize
+            )
+        self.model = model
         self.notes += self.model.notes
         self.context_limit = self.model.context_limit
 

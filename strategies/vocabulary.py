@@ -18,7 +18,7 @@ def borrowed_head(target: Model, ids: Tensor | None) -> nn.Module:
         return target.module.get_output_embeddings()
     head = nn.Linear(target.hidden_size, len(ids), bias=False, device="meta")
     head.weight = nn.Parameter(target_rows(target, ids), requires_grad=False)
-    prepare(head, target.dtype, target.device)
+    prepare(head, target.dtype, target.device, target.quantize)
     return head
 
 

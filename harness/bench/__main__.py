@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.tables import one_line
-from harness.bench import report, steps, suite, synthetic
+from harness.bench import llama_bench, report, steps, suite, synthetic
 from harness.bench.models import PRETRAINED, BenchModel, Options
 from harness.config import user_errors
 from harness.engine.loading import choose_device
@@ -36,6 +36,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompts", type=int, default=Options.prompts, help="per case; twice for trees (%(default)s)")
     add("--tokens", type=int, default=Options.tokens, help="per prompt; twice for trees (%(default)s)")
     add("--repeats", type=int, default=Options.repeats, help="of each pass and kernel (%(default)s)")
+    add("--llama-bench", default="", metavar="PROGRAM", help="llama.cpp's, to time beside us in formats")
+    add("--gguf", nargs="+", default=[], metavar="FILE", help="for it, the last model: 16-bit, Q8_0 and Q4_0")
     add("--time-limit", type=steps.seconds, default=1800, help="seconds for each section (%(default)s)")
     add("--output-dir", type=Path, default=Path(time.strftime("results/runs/bench-%Y%m%d-%H%M%S")))
     args = parser.parse_args(argv)
@@ -66,7 +68,9 @@ def choose_models(args: argparse.Namespace, device: str) -> list[BenchModel]:
 @user_errors()
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
-    options = Options(str(choose_device(args.device)), args.backend, args.prompts, args.tokens, args.repeats)
+    llama_bench.check(args.llama_bench, args.gguf)
+    sizes, peer = (args.prompts, args.tokens, args.repeats), (args.llama_bench, tuple(args.gguf))
+    options = Options(str(choose_device(args.device)), args.backend, *sizes, *peer)
     pieces = suite.pieces(args.sections, choose_models(args, options.device), options)
     hardware = suite.hardware(options.device)
     for records in steps.run_all(pieces, args.output_dir / "bench.json", args.time_limit, hardware):

@@ -129,6 +129,16 @@ def hybrid(machine: Machine) -> Found:
     return _cells(sweeps.sweep([*overrides, *PROMPTS, *sizes]))
 
 
+def quantised(machine: Machine) -> Found:
+    """PyTorch's weight-only kernels against the rounded weights, and then inside captured rounds."""
+    found = tests("tests/kernels/test_quantised.py", "same_weights and int4")(machine)
+    sizes = machine.pick(
+        ["model.quantize=null,int8,int4", "strategy.quantize=int8,int4", "max_new_tokens=48"],
+        ["model.quantize=int8", "strategy.quantize=int4", "max_new_tokens=8", "dataset.limit=1"],
+    )
+    return found | _cells(sweeps.sweep([*machine.tiny_target(), "strategy=draft", *sizes]))
+
+
 def replay(machine: Machine) -> Found:
     """Over the target's own answers, it must accept what the engine does, round for round."""
     sizes = machine.pick(
@@ -196,6 +206,7 @@ STEPS: dict[str, Callable[[Machine], Found]] = {
     "batches": batches,
     "long-context": long_context,
     "hybrid": hybrid,
+    "quantised": quantised,
     "replay": replay,
     "plan": plan,
     "train": train,

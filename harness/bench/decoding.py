@@ -1,5 +1,6 @@
 """The sections that are sweeps. A sample is one prompt."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -9,7 +10,8 @@ import pandas as pd
 
 from harness.bench import steps, sweeps
 from harness.bench.findings import Findings
-from harness.bench.models import BenchModel, Options
+from harness.bench.models import DRAFT_LENGTH, FULL, BenchModel, Options
+from spec_kernels.quantised import SCHEMES
 
 BASELINE = "baseline"
 MODES = {BASELINE: "plain", "draft": "assisted", "ngram": "prompt lookup"}  # transformers' own names
@@ -48,6 +50,25 @@ def trees(model: BenchModel, options: Options) -> Findings:
     return found
 
 
+def quantised(model: BenchModel, options: Options) -> Findings:
+    """Each strategy over the baseline, for each format of the target, whose int4 copy drafts for it too."""
+    others = [[f"strategy={name}"] for name in model.strategies if name != BASELINE]
+    copy = ["strategy=draft", "strategy.quantize=int4", sweeps.path("strategy.path", model.path)]
+    tables, ratios, notes = defaultdict(list), {}, list[str]()
+    for name in (FULL, *SCHEMES):
+        overrides = [f"model.{key}={value}" for key, value in options.formats[name].items()]
+        parts = others if name == "int4" else [copy, *others]
+        found = _sweep(model, options, 1, [*overrides, f"draft_length={DRAFT_LENGTH}"], *parts)
+        for unit, table in found.samples.items():
+            tables[unit].append(table.add_prefix(f"{name}: "))
+        unit = "ms/round" if model.shape else "tokens/s"
+        table = found.samples[unit]
+        for case in table.columns.drop(BASELINE):
+            ratios[f"{name}: {case} over the baseline, {unit}"] = table[case] / table[BASELINE]
+        notes += [f"{name}: {note}" for note in found.notes]
+    return Findings({unit: pd.concat(each, axis=1) for unit, each in tables.items()}, ratios, notes)
+
+
 def order(model: BenchModel, options: Options) -> Findings:
     """Every strategy in turn, and then in reverse, each time with nothing compiled beforehand."""
     costs = []
@@ -80,7 +101,7 @@ def _sweep(
     ]
     results = sweeps.sweep(overrides, *parts, strict=options.backend == "triton")
     cells = results.summary[results.summary["status"] == "ok"]
-    cells = cells.set_index("cell").assign(case=[_case(cell) for cell in cells.itertuples()])
+    cells = cells.set_index("cell").assign(case=[_case(cell) for _, cell in cells.iterrows()])
     rounds = results.rounds.groupby(["prompt_id", results.rounds["cell"].map(cells["case"])])
     seconds, tokens, counts = (
         column.unstack().reindex(columns=cells["case"])
@@ -102,6 +123,8 @@ def _sweep(
         for line in "\n".join(results.summary[column]).splitlines()
         if line
     ]
+    if inexact := list(cells["case"][cells["lossless"] == "tie"]):
+        notes.append(f"These differ from their baseline at a near-tie: {'; '.join(inexact)}.")
     began = (
         results.requests.explode("slice_began").dropna(subset="slice_began").groupby("cell")["slice_began"]
     )
@@ -114,8 +137,9 @@ def _sweep(
 
 def _case(cell: Any) -> str:
     if cell.runner == "transformers":
-        return f"transformers {MODES[cell.strategy]}, {cell.dtype}"
+        return f"transformers {MODES[cell.strategy]}, {cell['dtype']}"
     if cell.strategy == BASELINE:
         return BASELINE
     tree = "chain of" if cell.tree == "chain" else f"{cell.tree} {cell.nodes:.0f}, depth"
-    return f"{cell.strategy}, {tree} {cell.draft_length:.0f}"
+    name = f"{copy} self-draft" if (copy := str(cell.get("strategy.quantize"))) in SCHEMES else cell.strategy
+    return f"{name}, {tree} {cell.draft_length:.0f}"

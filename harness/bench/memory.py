@@ -9,25 +9,38 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from harness.bench import steps
 from harness.bench.findings import Findings, milliseconds
-from harness.bench.models import BenchModel, Options
+from harness.bench.models import FULL, BenchModel, Options
 from harness.engine import Engine, Model, Request
+from harness.engine.linear import scheme_of
+from spec_kernels.quantised import SCHEMES
 
 PROMPT = list(range(64))
 JOB = "job"
 
 
 def memory(model: BenchModel, options: Options) -> Findings:
-    weights, _ = model.weight_bytes()  # This also imports the model's own code.
+    found = {name: steps.call(partial(_sizes, model, options, name)) for name in (FULL, *SCHEMES)}
+    peak, held = (pd.DataFrame({name: [each[i] / 1e9] for name, each in found.items()}) for i in range(2))
+    ratios = {
+        f"{name}: peak memory beyond imports, over weights and cache": peak[name] / held[name]
+        for name in found
+    }
+    return Findings({"peak beyond imports, GB": peak, "weights and cache, GB": held}, ratios)
+
+
+def _sizes(model: BenchModel, options: Options, name: str) -> tuple[int, int]:
+    weights, read = model.weight_bytes()  # This also imports the model's own code.
     imports = peak_bytes(options.device)
-    target = model.load(options)
+    target = model.load(options, **options.formats[name])
     _round_seconds(target, 1, options.tokens)
     peak = peak_bytes(options.device) - imports
-    held = weights + target.cache_bytes(1, len(PROMPT) + options.tokens)
-    sizes = pd.DataFrame({"peak beyond imports": [peak], "16-bit weights and cache": [held]}) / 1e9
-    return Findings(
-        {"GB": sizes}, {"peak memory beyond imports, over weights and cache": pd.Series(peak / held)}
-    )
+    if target.quantize:
+        layers = [layer for layer in target.module.modules() if scheme_of(layer)]
+        table = 2 * target.module.get_input_embeddings().weight.shape.numel()  # no longer tied to the head
+        weights = table + read + sum(each.matrix.nbytes - 2 * each.weight.shape.numel() for each in layers)
+    return peak, weights + target.cache_bytes(1, len(PROMPT) + options.tokens)
 
 
 def growth(model: BenchModel, options: Options) -> Findings:

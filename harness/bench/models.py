@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,8 +11,11 @@ from harness.bench import synthetic
 from harness.config.composer import Composer
 from harness.engine import Model, load_model
 from harness.sources import locate
+from spec_kernels.quantised import SCHEMES
 
 PRETRAINED = ("smollm2-360m", "smollm2-1.7b")  # of conf/model
+FULL = "16-bit"  # weights as they are stored, under model.dtype=auto
+DRAFT_LENGTH = 3  # wherever formats are compared
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,14 @@ class Options:
     prompts: int = 3
     tokens: int = 32
     repeats: int = 5
+    llama_bench: str = ""
+    gguf: tuple[str, ...] = ()  # the last model with 16-bit, int8 and int4 weights
+
+    @property
+    def formats(self) -> dict[str, dict[str, str]]:
+        """The keys of `model` for each. A GPU computes in 16 bits already."""
+        narrow = {"bfloat16": {"dtype": "bfloat16"}} if self.device == "cpu" else {}
+        return {FULL: {}, **narrow, **{scheme: {"quantize": scheme} for scheme in SCHEMES}}
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,8 @@ class BenchModel:
         """Random weights give n-gram nothing to find."""
         return ["baseline", *self.drafters, *([] if self.shape else ["ngram"])]
 
-    def load(self, options: Options) -> Model:
-        return load_model(self.path, device=options.device, backend=options.backend)
+    def load(self, options: Options, **keys: Any) -> Model:
+        return load_model(self.path, device=options.device, backend=options.backend, **keys)
 
     def weight_bytes(self) -> tuple[int, int]:
         """At 16 bits a weight: all of them, and those that every pass reads whole."""

@@ -1,6 +1,8 @@
 """The target's pass against node count and context length, a plain step, and a prompt."""
 
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import pandas as pd
 import torch
@@ -8,8 +10,9 @@ import torch
 from harness.bench.bandwidth import read_time
 from harness.bench.findings import Findings, milliseconds
 from harness.bench.models import BenchModel, Options
-from harness.engine import Engine, Request
+from harness.engine import Engine, Model, Request
 from harness.engine.attention import chain_layout
+from harness.engine.cache import KVCache
 from harness.errors import UserError
 from harness.timing import stopwatch
 
@@ -25,16 +28,9 @@ def passes(model: BenchModel, options: Options) -> Findings:
     contexts = [each for each in CONTEXTS[target.device.type] if each + max(NODES) <= target.context_limit]
     if not contexts:
         raise UserError(f"{model.name} has too short a context for this section. Leave it out of --sections.")
-    cache = target.new_cache(1, max(contexts) + max(NODES), max(NODES))
-    for keys, values in cache.layers.values():  # Untouched zeros would all be one page, always in the cache.
-        keys.normal_(), values.normal_()
-    slot, watches = torch.zeros(1, dtype=torch.long, device=target.device), {}
-    for context in contexts:
-        for nodes in NODES:
-            tokens = torch.arange(nodes, device=target.device)[None]
-            layout = chain_layout(slot, slot + context, nodes, context)
-            work = partial(target.score, tokens, layout, cache, final=int(nodes == 1))  # as in a round
-            watches[_name(context, nodes)] = stopwatch(work, target.device)
+    cache = filled_cache(target, max(contexts), max(NODES))
+    watches = {_name(*size): pass_watch(target, cache, *size) for size in product(contexts, NODES)}
+    slot = torch.zeros(1, dtype=torch.long, device=target.device)
     engine = Engine(target, max_length=SHORT + 2)
     engine.place(slot + SHORT, slot, live=False)
     # By the host's clock on any device: a round replays its own graph, and waits to read back its tokens.
@@ -63,6 +59,21 @@ def prefill(model: BenchModel, options: Options) -> Findings:
     first, second = watches
     ratios = {f"prefill of {second} over {first}, ms": times[second] / times[first]}
     return Findings({"ms": times}, ratios, [*target.notes, *target.backend.notes])
+
+
+def filled_cache(target: Model, context: int, nodes: int) -> KVCache:
+    cache = target.new_cache(1, context + nodes, nodes)
+    for keys, values in cache.layers.values():  # Untouched zeros would all be one page, always in the cache.
+        keys.normal_(), values.normal_()
+    return cache
+
+
+def pass_watch(target: Model, cache: KVCache, context: int, nodes: int) -> Callable[[], float]:
+    tokens = torch.arange(nodes, device=target.device)[None]
+    slot = tokens.new_zeros(1)
+    layout = chain_layout(slot, slot + context, nodes, context)
+    work = partial(target.score, tokens, layout, cache, final=int(nodes == 1))  # as in a round
+    return stopwatch(work, target.device)
 
 
 def _name(context: int, nodes: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.bench import decoding, memory, synthetic
+from harness.bench import decoding, formats, memory, synthetic
 from harness.bench.findings import Findings
 from harness.bench.kernels import kernels
 from harness.bench.models import BenchModel, Options
@@ -20,6 +20,9 @@ SECTIONS: dict[str, Callable[[BenchModel, Options], Findings]] = {
     "trees": decoding.trees,
     "passes": passes,
     "prefill": prefill,
+    "quantised": decoding.quantised,
+    "formats": formats.speed,
+    "fidelity": formats.fidelity,
     "kernels": kernels,
     "memory": memory.memory,
     "growth": memory.growth,
@@ -37,7 +40,7 @@ def pieces(
     chosen = {
         "kernels": [first if first.shape else BenchModel.named(synthetic.LLAMA_8B)],
         "prefill": [first],
-        "memory": models[-1:],
+        **dict.fromkeys(("quantised", "formats", "fidelity", "memory"), models[-1:]),
         "growth": [BenchModel(f"{first.name}'s draft model", draft) if draft else first],
         "order": [first],
         "suffix": [TEXT_ONLY],
@@ -54,7 +57,8 @@ def measure(section: str, model: BenchModel, options: Options) -> dict[str, Any]
     found = SECTIONS[section](model if section == "kernels" else model.on_disk(), options).record()
     if model.shape:
         found["notes"].append("It has random weights: its figures are costs, and say nothing of acceptance.")
-    facts = asdict(options) | provenance.packages() | {"commit": provenance.commit() or "unknown"}
+    settings = {key: value for key, value in asdict(options).items() if key not in ("llama_bench", "gguf")}
+    facts = settings | provenance.packages() | {"commit": provenance.commit() or "unknown"}
     return {"section": section, "model": model.name, "facts": facts, **found}
 
 

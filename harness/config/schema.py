@@ -30,11 +30,12 @@ class ModelConfig:
     chat_template: Text | None = None  # Jinja, in place of the tokenizer's own
     drafters: Mapping[str, Text | None] = field(default_factory=dict)
     adapter: Text | None = None
+    quantize: Literal["int8", "int4"] | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         """The keys in use that make the target differ from its files. Cells and corpora record them."""
-        return {key: value for key in ("adapter",) if (value := getattr(self, key))}
+        return {key: value for key in ("adapter", "quantize") if (value := getattr(self, key))}
 
     @property
     def loading(self) -> dict[str, Any]:

@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from harness.engine.mapped_files import MappedFiles
+from harness.errors import IncompatibleError
 from spec_kernels.cpu import PackedMatrix
+from spec_kernels.quantised import TorchMatrix, fits
 
 _HALF = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALF, torch.float32, torch.float64)
+
+Matrix = PackedMatrix | TorchMatrix
+"""A weight in any format. It multiplies, joins with others of its class, and unpacks."""
 
 
 class _LazyWeight(Tensor):
@@ -22,9 +27,9 @@ class _LazyWeight(Tensor):
     build: Callable[[], Tensor]
 
     def __new__(
-        cls, shape: tuple[int, ...], dtype: torch.dtype, build: Callable[[], Tensor]
+        cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, build: Callable[[], Tensor]
     ) -> "_LazyWeight":
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         weight.build = build
         return weight
 
@@ -40,45 +45,23 @@ class _LazyWeight(Tensor):
         return func(*args, **kwargs)
 
 
-class _OneDnnMatrix:
-    """A weight packed by oneDNN, which is the faster route for bfloat16 on a CPU that multiplies in it."""
-
-    # oneDNN has been seen to take longer over one row than over four, which would flatter every speed-up.
-    MIN_ROWS = 4
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, self.MIN_ROWS)
-        self.bias = bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        flat = x.reshape(-1, x.shape[-1])
-        rows = len(flat)
-        if rows < self.MIN_ROWS:
-            flat = F.pad(flat, (0, 0, 0, self.MIN_ROWS - rows))
-        out = torch.ops.mkldnn._linear_pointwise(flat, self.packed, self.bias, "none", [], "")
-        return out[:rows].unflatten(0, x.shape[:-1]) if x.dim() > 1 else out[0]
-
-    def unpack(self, rows: Tensor | None = None) -> Tensor:
-        weight = self.packed.to_dense()
-        return weight if rows is None else weight[rows]
-
-
 class PackedLinear(nn.Linear):
-    """What `prepare` turns an `nn.Linear` into on a CPU. Its weight is read-only."""
+    """What `prepare` turns an `nn.Linear` into on a CPU, or to quantise it. Its weight is read-only."""
 
-    matrix: PackedMatrix | _OneDnnMatrix
+    matrix: Matrix
     dtype: torch.dtype
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return _LazyWeight((self.out_features, self.in_features), self.dtype, lambda: dense_weight(self))
+        shape = self.out_features, self.in_features
+        return _LazyWeight(shape, self.dtype, self.matrix.device, lambda: dense_weight(self))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return F.linear(x, dense_weight(self), self.bias)
-        if self.dtype is torch.float32 or isinstance(self.matrix, _OneDnnMatrix):
+        if x.dtype is torch.float32 or isinstance(self.matrix, TorchMatrix):
             return self.matrix(x)
-        return self.matrix(x.float()).to(self.dtype)
+        return self.matrix(x.float()).to(x.dtype)
 
 
 class WideningEmbedding(nn.Embedding):
@@ -88,7 +71,7 @@ class WideningEmbedding(nn.Embedding):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return _LazyWeight(self.table.shape, torch.float32, self.table.float)
+        return _LazyWeight(self.table.shape, torch.float32, self.table.device, self.table.float)
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.table).float()
@@ -114,16 +97,33 @@ def dense_weight(linear: nn.Module, rows: Tensor | None = None) -> Tensor:
     return weight if rows is None else weight[rows.to(weight.device)]
 
 
-def prepare(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Leaves a module, as loaded, computing in `dtype` on `device`. Prepared layers stay as they are."""
-    on_cpu = torch.device(device).type == "cpu"
-    files = MappedFiles()
+def scheme_of(layer: nn.Module) -> str | None:
+    """int8 or int4, for a layer that `prepare` has quantised."""
+    return layer.matrix.quantize if isinstance(layer, PackedLinear) else None
+
+
+def precision(module: nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """The dtype as coarse as the module's rounding. Quantised layers round their inputs, whatever `dtype`."""
+    stored = getattr(getattr(module, "config", None), "quantization_config", None)
+    quantised = stored or any(map(scheme_of, module.modules()))
+    return torch.bfloat16 if quantised else dtype
+
+
+def prepare(module: nn.Module, dtype: torch.dtype, device: torch.device, quantize: str | None = None) -> None:
+    """Leaves a module, as loaded, computing in `dtype` on `device`. Prepared layers stay as they are.
+
+    `quantize` is int8 or int4, for each plain linear layer that fits.
+    """
+    device, files = torch.device(device), MappedFiles()
+    on_cpu = device.type == "cpu"
     # Largest first: a layer exists twice while it is packed, which costs least before the rest are resident.
-    linears = [layer for layer in module.modules() if type(layer) is nn.Linear and _is_plain(layer.weight)]
-    for linear in sorted(linears if on_cpu else [], key=lambda layer: -layer.weight.numel()):
-        weight = linear.weight.detach()
-        _pack(linear, dtype)
-        files.release(weight)
+    linears: list[Any] = [layer for layer in module.modules() if is_plain_linear(layer)]
+    for linear in sorted(linears, key=lambda layer: -layer.weight.numel()):
+        scheme = quantize if fits(linear.in_features) else None
+        if on_cpu or scheme:
+            weight = linear.weight.detach()
+            pack(linear, dtype, device, scheme)
+            files.release(weight)
     for layer in module.modules():
         narrow = type(layer) is nn.Embedding and layer.weight.dtype in _HALF and layer.max_norm is None
         if narrow and on_cpu and dtype == torch.float32:
@@ -133,51 +133,54 @@ def prepare(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None
             _convert(layer, dtype, device, files)
 
 
+def pack(linear: nn.Linear, dtype: torch.dtype, device: torch.device, scheme: str | None) -> None:
+    """Turns one plain layer into a `PackedLinear`, in place."""
+    _install(linear, _matrix(linear, dtype, device, scheme), dtype)
+
+
 def join(linears: Sequence[nn.Module]) -> nn.Module:
-    """One layer with the outputs of prepared layers side by side: one matmul, unless they are quantised."""
+    """One layer with the outputs of prepared layers side by side: one matmul, if they are of one kind."""
     if len(linears) == 1:
         return linears[0]
     parts: Sequence[Any] = linears
-    kinds = {(type(part), getattr(part, "bias", None) is None) for part in parts}
-    if len(kinds) > 1 or type(parts[0]) not in (nn.Linear, PackedLinear):
-        return _SideBySide(parts)
-    if type(parts[0]) is nn.Linear and not all(_is_plain(part.weight) for part in parts):
+    kinds = {(type(part), scheme_of(part), getattr(part, "bias", None) is None) for part in parts}
+    if len(kinds) > 1 or not all(isinstance(part, PackedLinear) or is_plain_linear(part) for part in parts):
         return _SideBySide(parts)
     joined = nn.Linear(parts[0].in_features, sum(part.out_features for part in parts), False, device="meta")
     if parts[0].bias is not None:
         joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
-    if isinstance(getattr(parts[0], "matrix", None), PackedMatrix):
-        _install(joined, PackedMatrix.join([part.matrix for part in parts]), parts[0].dtype)
-        return joined
-    joined.weight = nn.Parameter(torch.cat([dense_weight(part) for part in parts]), requires_grad=False)
     if isinstance(parts[0], PackedLinear):
-        _pack(joined, parts[0].dtype)
+        _install(joined, parts[0].matrix.join([part.matrix for part in parts]), parts[0].dtype)
+    else:
+        joined.weight = nn.Parameter(torch.cat([dense_weight(part) for part in parts]), requires_grad=False)
     return joined
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """A subclass may compute anything, and another library's weight may hold anything."""
+    return type(layer) is nn.Linear and _is_plain(layer.weight)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in _FLOATS
 
 
-def _is_native(dtype: torch.dtype) -> bool:
-    """Whether this is a 16-bit dtype that the CPU multiplies in, faster than by widening it."""
-    return (
-        dtype == torch.bfloat16
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-    )
-
-
-def _pack(linear: nn.Linear, dtype: torch.dtype) -> None:
-    weight = linear.weight.detach().cpu()
-    bias = None if linear.bias is None else linear.bias.detach().to("cpu", dtype)
-    if dtype != torch.float32:
+def _matrix(linear: nn.Linear, dtype: torch.dtype, device: torch.device, scheme: str | None) -> Matrix:
+    weight = linear.weight.detach()
+    bias = None if linear.bias is None else linear.bias.detach().to(device, dtype)
+    if scheme and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise IncompatibleError(
+            "PyTorch's quantised kernels need a GPU with bfloat16 (sm_80 or later). "
+            "Unset model.quantize and strategy.quantize, or set device=cpu."
+        )
+    if scheme and device.type != "cpu":
+        return TorchMatrix.of(weight, bias, scheme, device)
+    if dtype != torch.float32 and not scheme:
         weight = weight.to(dtype)
-    route = _OneDnnMatrix if _is_native(dtype) else PackedMatrix
-    _install(linear, route(weight, bias), dtype)
+    return PackedMatrix(weight.cpu(), bias, quantize=scheme, narrow=dtype == torch.bfloat16)
 
 
-def _install(linear: nn.Linear, matrix: PackedMatrix | _OneDnnMatrix, dtype: torch.dtype) -> None:
+def _install(linear: nn.Linear, matrix: Matrix, dtype: torch.dtype) -> None:
     # Changing the class in place keeps the layer's hooks, and every reference to it.
     del linear.weight
     linear.__class__ = PackedLinear

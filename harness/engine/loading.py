@@ -15,6 +15,7 @@ from harness.engine.mixers import UnsupportedLayerError
 from harness.engine.model import Model
 from harness.engine.multimodal import auto_class, keep_language_model, text_only_notes
 from harness.engine.probe import Probe, cannot_roll_back
+from harness.engine.quantisation import check_scheme, coverage_notes, quantised_copy
 from harness.errors import IncompatibleError, UserError
 from harness.sources import PROCESSOR_TEMPLATE, local_path, locate, revision_of
 from spec_kernels import Backend
@@ -30,21 +31,35 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
     adapter: str | None = None,
+    quantize: str | None = None,
 ) -> Model:
     """Load any causal LM that transformers knows, or refuse it with the reason."""
     if dtype != "auto" and dtype not in DTYPES:
         raise UserError(f"model.dtype={dtype} is unknown. Use auto, {', '.join(DTYPES)}.")
+    check_scheme(quantize, "model.quantize")
     where = choose_device(device)
     try:
         kernels = Backend(backend, where)
     except ValueError as error:
         raise UserError(str(error)) from error
     module, tokenizer, commit = read_model(
-        path, DTYPES.get(dtype), where, revision, trust_remote_code, adapter
+        path, DTYPES.get(dtype), where, revision, trust_remote_code, adapter, quantize
     )
-    model = adopt(module, tokenizer, DTYPES.get(dtype), where, kernels, path, commit)
+    model = adopt(module, tokenizer, DTYPES.get(dtype), where, kernels, path, commit, quantize)
     model.adapter = adapter
     return model
+
+
+def copy_target(target: Model, quantize: str | None) -> Model | None:
+    """The target with quantised weights, made from memory. None if only its files hold enough."""
+    stored = getattr(target.module.config, "quantization_config", None)
+    if not quantize or stored or (target.quantize, quantize) == ("int4", "int8"):
+        return None
+    if quantize == target.quantize:
+        return target
+    placement = target.dtype, target.device, target.backend
+    module = quantised_copy(target, quantize)
+    return adopt(module, target.tokenizer, *placement, target.path, target.revision, quantize)
 
 
 def draft_source(path: str, target: Any, with_adapter: bool) -> tuple[dict[str, Any], list[str]]:
@@ -73,11 +88,12 @@ def adopt(
     backend: Backend,
     path: str = "",
     revision: str | None = None,
-    quantised: bool = False,
+    quantize: str | None = None,
 ) -> Model:
     """Take over a transformers model: place it, switch its attention, and probe it. None picks the dtype."""
     dtype = dtype or auto_dtype(module.dtype, device)
-    prepare(module.eval().requires_grad_(False), dtype, device)
+    prepare(module.eval().requires_grad_(False), dtype, device, quantize)
+    notes = coverage_notes(module, quantize, path) if quantize else []
     try:
         probe = Probe(module, module.config.get_text_config().vocab_size, device)
     except (torch.OutOfMemoryError, MemoryError):
@@ -89,10 +105,9 @@ def adopt(
         ) from error
     try:
         model = Model(module, tokenizer, dtype, device, backend, path, revision)
-        model.notes += fuse(module, backend)
-        # Quantised layers round their inputs, whatever the dtype around them.
-        quantised = quantised or bool(getattr(module.config, "quantization_config", None))
-        probe.check(model, torch.bfloat16 if quantised else dtype)
+        model.quantize = quantize
+        model.notes += notes + fuse(module, backend)
+        probe.check(model, model.precision)
     except UnsupportedLayerError as error:
         raise cannot_roll_back(path, str(error)) from error
     except (TypeError, KeyError, AttributeError, ValueError) as error:
@@ -123,6 +138,7 @@ def read_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
     adapter: str | None = None,
+    quantize: str | None = None,
 ) -> tuple[Any, Any, str | None]:
     """The module as stored, ready for `adopt` to cast to `dtype`; its tokenizer; and their hub commit.
 
@@ -139,6 +155,11 @@ def read_model(
         tokenizer = read_tokenizer(path, folder, source, tuning)
         notes, auto = text_only_notes(config, path), auto_class(config, bool(tuning and tuning.is_multimodal))
         if getattr(config, "quantization_config", None):
+            if quantize:
+                raise IncompatibleError(
+                    f"{path} is quantised already, so it can't be made {quantize}. Give the unquantised "
+                    "model, or unset model.quantize and strategy.quantize."
+                )
             source["device_map"] = device
         else:
             # Believe the tensors: a config that says 16 bits would round float32 ones.
@@ -147,7 +168,8 @@ def read_model(
         module, report = auto.from_pretrained(name, dtype="auto", **source)
         # Merging into 16-bit weights would round much of an adapter away.
         rounds = _has_rounded_constants(module) or (tuning and module.dtype != torch.float32)
-        if rounds and (dtype or auto_dtype(module.dtype, device)) == torch.float32:
+        # Quantising rounds far more, and is meant for those who have no room for a float32 copy.
+        if rounds and not quantize and (dtype or auto_dtype(module.dtype, device)) == torch.float32:
             module, report = auto.from_pretrained(name, dtype=torch.float32, **source)
         _add_stops(module.generation_config, read_json(folder / "config.json"), tokenizer)
     except (torch.OutOfMemoryError, MemoryError, UserError):

@@ -12,6 +12,7 @@ from harness.engine.attention import EXAMINING, IMPLEMENTATION, DryRun, Step, ch
 from harness.engine.cache import KVCache
 from harness.engine.context import exact_limit
 from harness.engine.generation import stop_tokens
+from harness.engine.linear import precision
 from harness.engine.recurrent import HybridCache
 from harness.engine.reference import Blueprint, Reference, jittered, spans
 from harness.errors import IncompatibleError
@@ -36,6 +37,8 @@ class Model:
 
     adapter: str | None = None
     """The one that is merged into its weights."""
+    quantize: str | None = None
+    """The format that we gave its linear layers."""
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class Model:
     ) -> None:
         self.module, self.tokenizer = module, tokenizer
         self.dtype, self.device, self.backend = dtype, device, backend
+        self.precision = precision(module, dtype)  # whose margins a comparison of its logits needs
         self.path, self.revision = path, revision
         self.config = module.config.get_text_config()
         self.eos_ids = stop_tokens(module, tokenizer)

@@ -4,12 +4,15 @@ import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from harness.engine.linear import precision
 
 # Eager attention holds a score for every query, key and head, so long contexts go in shorter chunks.
 MAX_ROWS = 256
@@ -33,6 +36,11 @@ class Reference:
     eos_ids: frozenset[int]
     context_limit: int
     takes_chunks: bool = field(default=False, kw_only=True)  # known of every layer that the engine runs
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """As `Model.precision`."""
+        return precision(self.module, self.dtype)
 
     def logits(self, ids: Sequence[int], start: int, jitter: int = 0) -> Iterator[Tensor]:
         """As `Model.logits`."""
@@ -106,7 +114,9 @@ class Blueprint:
         joined, parts = next(item for item in JOINED.items() if child in item[1])
         edges = [0, *accumulate(self._widths[f"{parent}.{part}"] for part in parts)]
         index = parts.index(child)
-        return _Columns(layers[f"{parent}.{joined}"], slice(edges[index], edges[index + 1]))
+        if isinstance(whole := layers[f"{parent}.{joined}"], nn.ModuleList):  # They could not be joined.
+            return whole[index]
+        return Columns(whole, slice(edges[index], edges[index + 1]))
 
     def _copy(self, layer: nn.Module | None, name: str, configs: dict[int, Any]) -> Any:
         if layer is None or isinstance(layer, nn.Linear):
@@ -125,7 +135,9 @@ class Blueprint:
         return shell
 
 
-class _Columns(nn.Module):
+class Columns(nn.Module):
+    """One of the layers that fusion joined."""
+
     def __init__(self, joined: nn.Module, columns: slice) -> None:
         super().__init__()
         self.joined, self.columns = joined, columns

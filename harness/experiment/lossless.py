@@ -104,7 +104,7 @@ def witness(target: Model, sampling: Sampling, completions: Sequence[Completion]
     best, margins, behind = [], [], []
     for row, token in zip(_rows(reference, ids, start), longest.output_ids, strict=True):
         best.append(favourites(row))
-        margins.append(rounding(row[0], target.dtype))
+        margins.append(rounding(row[0], target.precision))
         behind.append(row.amax(1) - row[:, token])
     errors = _disagreements(best, target, ids, start)
     if sampling.greedy:  # Sampled tokens have been tested against our logits, and greedy ones have not.
@@ -163,7 +163,7 @@ def _test_draws(
             rows = slice(done, done + len(logits))
             tokens = torch.tensor(output[rows], device=logits.device)
             own_noise = None if noise is None else noise[rows]
-            draws = score_draws(logits, tokens, sampling, target.dtype, generator, own_noise)
+            draws = score_draws(logits, tokens, sampling, target.precision, generator, own_noise)
             values += draws.uniform
             ties += draws.ties
             outside += [(request, done + row) for row in draws.outside]
@@ -190,7 +190,7 @@ def _logit_gap(target: Scorer, prefix: list[int], expected: int, token: int) -> 
     pair = logits[[expected, token]]
     behind = logits.max() - pair.min()
     noises = _noise(target, ids, len(prefix), [favourites(logits[None])])
-    tie = behind <= rounding(logits, target.dtype) or any(behind <= noise for noise in noises)
+    tie = behind <= rounding(logits, target.precision) or any(behind <= noise for noise in noises)
     return float(pair.max() - pair.min()), bool(tie)
 
 

@@ -122,6 +122,7 @@ class TransformersRunner(Runner):
             "a tree that is not a chain": shape and (not shape.paths or any(map(any, shape.paths))),
             "a batch_size above 1": cell.batch_size > 1,
             f"verify={cell.verify}": cell.verify != "auto",
+            "model.quantize": cell.model.quantize,
             "strategy.quantize": options.get("quantize"),
             "a strategy.min_match above 1": options.get("min_match", 1) != 1,
         }

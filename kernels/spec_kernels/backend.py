@@ -39,6 +39,7 @@ _CPU_OPERATIONS = (
     "tree_scan",
     "keep_scan",
 )
+_CPU_BFLOAT16 = ("tree_attention", "rope_store", "rms_norm", "silu_mul")
 
 
 class BackendError(ValueError):
@@ -48,7 +49,7 @@ class BackendError(ValueError):
 class Backend:
     """Every operation, by one of three routes. Each has the signature of its twin.
 
-    auto: Triton on CUDA where it is installed; on a CPU, `spec_kernels.cpu` for what it has in float32;
+    auto: Triton on CUDA where it is installed; on a CPU, `spec_kernels.cpu` for what it has in that dtype;
         otherwise the twins. A kernel that fails to compile gives way to its twin, with a note.
     triton: the kernels and never a fallback. On a CPU that means Triton's interpreter.
     torch: the twins.
@@ -135,7 +136,8 @@ class Backend:
 def _through_cpu(operation: str, twin: Callable[P, R]) -> Callable[P, R]:
     def call(*args: Any, **kwargs: Any) -> R:
         first = args[0] if args else next(iter(kwargs.values()))
-        return (_cpu_kernel(operation) if first.dtype == torch.float32 else twin)(*args, **kwargs)
+        known = first.dtype == torch.float32 or (first.dtype == torch.bfloat16 and operation in _CPU_BFLOAT16)
+        return (_cpu_kernel(operation) if known else twin)(*args, **kwargs)
 
     return call
 

@@ -77,7 +77,8 @@ def test_fuses_what_matches_and_keeps_the_logits(family, settings, expected):
     ("activation", "expected"), [("silu", "Attention MLP Norm"), ("gelu", "Attention Norm")]
 )
 def test_16_bit_rounding_is_told_from_a_real_difference(dtype, activation, expected):
-    assert fused_parts(adopted(build("llama", hidden_act=activation), dtype).module) == expected
+    block = "Block " * (dtype == torch.bfloat16 and activation == "silu")  # float16 has no fused block
+    assert fused_parts(adopted(build("llama", hidden_act=activation), dtype).module) == block + expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

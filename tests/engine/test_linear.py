@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from harness.engine import linear
 from harness.engine.linear import PackedLinear, auto_dtype, dense_weight, join, prepare
 
 CPU = torch.device("cpu")
@@ -34,7 +33,7 @@ def test_a_bfloat16_checkpoint_computes_in_float32_from_16_bit_weights(module):
     prepare(module, torch.float32, CPU)
     prepare(module, torch.float32, CPU)
     torch.testing.assert_close(module(IDS), expected)
-    assert module[3].matrix.panels.dtype == module[0].table.dtype == torch.bfloat16
+    assert module[3].matrix.unpack().dtype == module[0].table.dtype == torch.bfloat16
     assert type(module[2]) is Subclassed
 
 
@@ -76,20 +75,6 @@ def test_a_quantised_layer_keeps_its_float32_scales():
     layer.scale = nn.Parameter(torch.tensor([1 / 3]))
     prepare(layer, torch.bfloat16, CPU)
     assert (layer.weight.dtype, layer.scale.dtype) == (torch.int8, torch.float32)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("shape", [(24,), (1, 1, 24), (2, 5, 24)])
-def test_the_onednn_route(monkeypatch, module, shape):
-    """In float32 on a CPU that has no bfloat16 arithmetic."""
-    dtype = torch.bfloat16 if linear._is_native(torch.bfloat16) else torch.float32
-    monkeypatch.setattr(linear, "_is_native", lambda _: True)
-    layer, x = module[3].to(dtype), torch.randn(shape).to(dtype)
-    weight, expected = layer.weight.clone(), layer(x)
-    prepare(layer, dtype, CPU)
-    torch.testing.assert_close(layer(x), expected)
-    torch.testing.assert_close(join([layer, layer])(x), torch.cat([expected, expected], -1))
-    assert torch.equal(dense_weight(layer), weight)
 
 
 @pytest.mark.parametrize("packed", [False, True])

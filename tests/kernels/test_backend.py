@@ -64,7 +64,7 @@ def test_auto_on_a_cpu_sends_only_float32_layers_to_the_cpu_kernels(monkeypatch)
     native = {result for result in small("cpu").run(auto, *names).values() if isinstance(result, str)}
     recurrent = {"tree_conv", "tree_scan", "keep_scan"}
     assert native == {"tree_attention", "rope_store", "rms_norm", "silu_mul", *recurrent}
-    narrow = small("cpu", torch.bfloat16).run(auto).values()
+    narrow = small("cpu", torch.float16).run(auto).values()
     assert {result for result in narrow if isinstance(result, str)} == {"keep_scan"}  # a float32 state
     assert auto.ran == set()
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from harness.engine import Engine, Request, Sampling, load_model, shapes
+from harness.engine.linear import prepare, scheme_of
 from harness.engine.probe import TOLERANCE
 from harness.errors import IncompatibleError, UserError
+from spec_kernels.quantised import SCHEMES
 from strategies.draft import DraftModel
-from strategies.quantize import SCHEMES
 from tests.tiny import PROMPTS, TARGET, decode, outputs, plain, random_model
 
 
@@ -45,14 +46,16 @@ def test_a_quantised_layer_is_close_to_its_original(target, scheme, error):
     torch.manual_seed(0)
     linear, x = torch.nn.Linear(192, 80).to(target.device), torch.randn(2, 3, 192, device=target.device)
     with torch.no_grad():
-        assert 0 < (SCHEMES[scheme](linear, target.device)(x) - linear(x)).norm() / linear(x).norm() < error
+        expected = linear(x)
+        prepare(linear, torch.float32, target.device, scheme)
+        assert 0 < (linear(x) - expected).norm() / expected.norm() < error
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_quantised_copy_drafts_for_the_full_model(scheme):
     model = load_model(TARGET, dtype="float32")
     drafter = DraftModel(model, TARGET, scheme)
-    assert any(isinstance(layer, SCHEMES[scheme]) for layer in drafter.model.module.modules())
+    assert scheme in map(scheme_of, drafter.model.module.modules())
     done = decode(model, drafter, prompts=PROMPTS[:2], batch_size=2)
     assert outputs(done) == [plain(TARGET, prompt, 24) for prompt in PROMPTS[:2]]
     assert sum(len(completion.rounds) for completion in done) < 20

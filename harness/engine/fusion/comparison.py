@@ -24,11 +24,13 @@ def noise(like: Tensor, *shape: int) -> Tensor:
     return torch.randn(shape or like.shape, generator=torch.Generator().manual_seed(0)).to(like)
 
 
-def agree(found: Any, expected: Any) -> bool:
+def agree(found: Any, expected: Any, precision: torch.dtype | None = None) -> bool:
+    """To within the rounding of `precision`, by default their own dtype's."""
     if not isinstance(expected, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     error = (found.double() - expected.double()).norm(dim=-1)
-    allowed = TOLERANCE[found.dtype] * expected.double().norm(dim=-1) + torch.finfo(found.dtype).tiny
+    tolerance = TOLERANCE[precision or found.dtype]
+    allowed = tolerance * expected.double().norm(dim=-1) + torch.finfo(found.dtype).tiny
     return bool((error <= allowed).all())
 
 

@@ -28,7 +28,7 @@ from harness.engine.fusion.layers import (
     FusedNorm,
 )
 from harness.engine.fusion.rotary import RotaryTable
-from harness.engine.linear import join
+from harness.engine.linear import join, precision
 from spec_kernels import Backend
 from spec_kernels.cpu import Block, Norm, PackedMatrix
 from spec_kernels.launch import LaunchError
@@ -83,9 +83,8 @@ def _look_ahead(module: nn.Module, geometry: Mapping[int, Geometry], backend: Ba
     def logits(lookahead: Lookahead | None) -> Tensor:
         for block in blocks:
             block.lookahead = lookahead
-        return short_pass(
-            module, fresh_step(backend, geometry, torch.empty(0, dtype=torch.float32)), backend.device
-        )
+        like = torch.empty(0, dtype=blocks[0].block.dtype)
+        return short_pass(module, fresh_step(backend, geometry, like), backend.device)
 
     expected = logits(None)
     if not torch.equal(logits(Lookahead([each.block for each in blocks])), expected):
@@ -135,7 +134,8 @@ def _children(layer: nn.Module, *spellings: str) -> list[nn.Module]:
 
 
 def _if_same(fused: nn.Module, original: nn.Module, call: Call) -> nn.Module | None:
-    return fused if agree(fused(call.ladder()), original(call.ladder())) else None
+    x = call.ladder()
+    return fused if agree(fused(x), original(x), precision(original, x.dtype)) else None
 
 
 def _epsilon(original: Any, call: Call) -> float | None:
@@ -227,7 +227,7 @@ def _folded_block(original: Any, call: Call, backend: Backend) -> nn.Module | No
 
 def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     parts = _children(original, BLOCK)
-    if not parts or call.hidden.dtype != torch.float32:
+    if not parts or call.hidden.dtype not in (torch.float32, torch.bfloat16):
         return None
     first, attention, second, mlp = parts
     if not (isinstance(attention, FusedAttention) and isinstance(mlp, FusedMLP)):
@@ -235,7 +235,7 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     q_norm, k_norm = (
         None if norm is None else _as_norm(norm) for norm in (attention.q_norm, attention.k_norm)
     )
-    size = call.kwargs["position_embeddings"][0].shape[-1]
+    size, sinks = call.kwargs["position_embeddings"][0].shape[-1], attention.options["sinks"]
     block = Block(
         _as_norm(first),
         _as_matrix(attention.qkv_proj),
@@ -246,7 +246,7 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         _as_matrix(mlp.gate_up_proj),
         _as_matrix(mlp.down_proj),
         size,
-        **attention.options,
+        **attention.options | {"sinks": None if sinks is None else sinks.float()},
     )
     return _if_identical(
         FusedBlock(block, attention.layer, dict(original.named_children())), original, call, backend
@@ -266,7 +266,7 @@ def _if_identical(block: nn.Module, original: Any, call: Call, backend: Backend)
 def _as_norm(layer: nn.Module) -> Norm:
     if not isinstance(layer, FusedNorm):
         raise TypeError("not an RMSNorm")
-    return Norm(layer.gain, layer.eps)
+    return Norm(layer.gain.float(), layer.eps)
 
 
 def _as_matrix(layer: nn.Module) -> PackedMatrix:

@@ -12,7 +12,8 @@ ON_HOST = 64, 2**17  # for a lookup, where it spreads the cost of a round's tens
 def count_lanes(parts: Parts, on_device: bool) -> int:
     """For work in which no request depends on another. A `batch_size` above 1 is taken as it is."""
     asked, prompts = parts.job.cell.batch_size, parts.prompts
-    if asked > 1 or (on_device and parts.target.dtype.itemsize < 4):  # In 16 bits a batch rounds otherwise.
+    coarse = parts.target.dtype.itemsize < 4 or parts.job.cell.model.quantize  # A batch may round otherwise.
+    if asked > 1 or (on_device and coarse):
         return asked
     most, tokens = ON_DEVICE if on_device else ON_HOST
     length = prompts.max_length if on_device else fmean(prompts.lengths.values())

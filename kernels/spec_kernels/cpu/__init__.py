@@ -1,4 +1,4 @@
-"""Float32 kernels for the CPU, compiled by Numba on first use, so that installing needs no compiler."""
+"""Kernels for the CPU, compiled by Numba on first use, so that installing needs no compiler."""
 
 from spec_kernels.cpu.attention import tree_attention
 from spec_kernels.cpu.block import Block, Norm

@@ -1,4 +1,8 @@
-"""Tree attention that reads each live prefix in place, with a running softmax over blocks of keys."""
+"""Tree attention that reads each live prefix in place, with a running softmax over blocks of keys.
+
+A node takes its ancestors as if they followed the prefix with no others between. So it sums in the order that
+plain decoding would, and gets the same bits in any tree. Quantised layers would magnify any difference.
+"""
 
 import math
 from typing import Any
@@ -17,6 +21,7 @@ from spec_kernels.cpu.operands import (
     dense_rows,
     layout_words,
     require,
+    widened,
 )
 from spec_kernels.cpu.vectors import (
     eight_dots,
@@ -24,10 +29,14 @@ from spec_kernels.cpu.vectors import (
     flags,
     floats,
     fma,
+    get,
     largest,
     load,
+    long_scratch,
     longs,
     scratch,
+    shifted,
+    shorts,
     splat,
     store,
     total,
@@ -40,57 +49,69 @@ _NO_WINDOW = 1 << 62
 
 
 @register_jitable
-def _score(scores: Any, query: Any, keys: int, stride: int, size: int, count: int, readable: int) -> None:
-    """Adds the query's dot products with `count` keys, and perhaps a few more of the `readable` ones."""
-    whole = min((count + 7) & -8, readable & -8)
-    for j in range(0, whole, 8):
-        store(
-            scores,
-            j,
-            load(scores, j, 8) + eight_dots(query, floats(keys + 4 * j * stride), stride, size >> 3),
-        )
-    for j in range(0 if size & 7 else whole, count):
-        for i in range(size & -8 if j < whole else 0, size):
-            scores[j] += query[i] * floats(keys)[j * stride + i]
+def _score(scores: Any, query: Any, keys: Any, places: Any, stride: int, size: int, count: int) -> None:
+    """Adds the query's dot products with the keys at `count` places, and up to seven more."""
+    for j in range(0, count, 8):
+        store(scores, j, load(scores, j, 8) + eight_dots(query, keys, shifted(places, j), stride, size >> 3))
+    for i in range(size & -8, size):
+        for j in range(count):
+            scores[j] += query[i] * get(keys, places[j] * stride + i)
 
 
 @register_jitable
-def _mix(out: Any, keep: float, weights: Any, values: Any, stride: int, size: int, count: int) -> None:
-    """out = keep * out + weights @ values."""
+def _mix(
+    out: Any, keep: float, weights: Any, values: Any, places: Any, stride: int, size: int, count: int
+) -> None:
+    """out = keep * out + weights @ values[places]."""
     for i in range(0, size & -64, 64):
         wide = load(out, i, 64) * splat(keep, 64)
         for j in range(count):
-            wide = fma(splat(weights[j], 64), load(values, j * stride + i, 64), wide)
+            wide = fma(splat(weights[j], 64), load(values, places[j] * stride + i, 64), wide)
         store(out, i, wide)
     for i in range(size & -64, size & -8, 8):
         narrow = load(out, i, 8) * splat(keep, 8)
         for j in range(count):
-            narrow = fma(splat(weights[j], 8), load(values, j * stride + i, 8), narrow)
+            narrow = fma(splat(weights[j], 8), load(values, places[j] * stride + i, 8), narrow)
         store(out, i, narrow)
     for i in range(size & -8, size):
         single = out[i] * keep
         for j in range(count):
-            single += weights[j] * values[j * stride + i]
+            single += weights[j] * get(values, places[j] * stride + i)
         out[i] = single
 
 
 @register_jitable
-def _mask(scores: Any, words: Any, b: int, n: int, length: int, start: int, window: int) -> int:
-    """Sets a block's scores to 0 where node n sees the key, else -inf. Returns the last seen, plus 1."""
+def _mask(
+    scores: Any, places: Any, cursor: Any, words: Any, b: int, n: int, length: int, start: int, window: int
+) -> int:
+    """Lists the places of node n's next block of keys. A score is 0 inside the window, and otherwise -inf.
+
+    `cursor` holds the first entry that no block has looked at. Returns the last key seen, plus 1.
+    """
     _, new, entries = arguments(words, 0, 3)
     mask, mask_b, mask_n, mask_t, depths, depths_b, depths_t = arguments(words, 7, 7)
     sees, depth = flags(mask + b * mask_b + n * mask_n), longs(depths + 8 * b * depths_b)
     horizon = length + depth[(entries - new + n) * depths_t] - window
-    if horizon < start <= length - _KEYS:
+    listed = min(max(length - start, 0), _KEYS)
+    for j in range(listed):
+        places[j] = start + j
+    if horizon < start and listed == _KEYS:
         store(scores, 0, splat(0, _KEYS))
         return _KEYS
     store(scores, 0, splat(-np.inf, _KEYS))
-    count = 0
-    for j in range(min(_KEYS, length + entries - start)):
-        t = start + j - length
-        if start + j > horizon if t < 0 else sees[t * mask_t] and length + depth[t * depths_t] > horizon:
-            scores[j] = 0
-            count = j + 1
+    for j in range(max(horizon + 1 - start, 0), listed):
+        scores[j] = 0
+    count, t = listed if start + listed - 1 > horizon else 0, cursor[0]
+    while listed < _KEYS and t < entries:
+        if sees[t * mask_t]:
+            places[listed] = length + t
+            if length + depth[t * depths_t] > horizon:
+                scores[listed], count = 0, listed + 1
+            listed += 1
+        t += 1
+    cursor[0] = t
+    for j in range(count, (count + 7) & -8):
+        places[j] = places[count - 1]
     return count
 
 
@@ -98,11 +119,14 @@ def _mask(scores: Any, words: Any, b: int, n: int, length: int, start: int, wind
 def attend(words: Any) -> None:
     batch, new, entries, slots, slots_b, lengths, lengths_b = arguments(words, 0, 7)
     slot_count, kv_heads, capacity = arguments(words, LAYOUT_WORDS, 3)
-    k_cache, k_b, k_h, k_s, size, v_cache, v_b, v_h, v_s, v_size = arguments(words, LAYOUT_WORDS + 3, 10)
+    k_cache, k_b, k_h, k_s, size, v_cache, v_b, v_h, v_s, v_size, itemsize = arguments(
+        words, LAYOUT_WORDS + 3, 11
+    )
     q, q_b, q_n, q_h, result, heads, scale, window, cap, sinks = arguments(
         words, LAYOUT_WORDS + CACHE_WORDS, 10
     )
     scores, peaks, masses = scratch(_KEYS), scratch(_ROWS), scratch(_ROWS)
+    places, cursors = long_scratch(_KEYS), long_scratch(_ROWS)
     group = heads // kv_heads
     parts = -(-new * group // _ROWS)
     while True:
@@ -117,22 +141,25 @@ def attend(words: Any) -> None:
         first = new * group * part // parts
         rows = new * group * (part + 1) // parts - first
         end = length + entries
+        keys = k_cache + itemsize * (slot * k_b + kv_head * k_h)
+        values = v_cache + itemsize * (slot * v_b + kv_head * v_h)
         for start in range(0, end, _KEYS):
-            keys = k_cache + 4 * (slot * k_b + kv_head * k_h + start * k_s)
-            values = floats(v_cache + 4 * (slot * v_b + kv_head * v_h + start * v_s))
             for row in range(rows):
                 n, head = (first + row) // group, kv_head * group + (first + row) % group
                 out = floats(result + 4 * ((b * new + n) * heads + head) * v_size)
                 if start == 0:
                     # A sink is a key with no value.
                     peaks[row] = floats(sinks)[head] if sinks else np.float32(-np.inf)
-                    masses[row] = 1 if sinks else 0
+                    masses[row], cursors[row] = 1 if sinks else 0, 0
                     for i in range(v_size):
                         out[i] = 0
-                count = _mask(scores, words, b, n, length, start, window)
+                count = _mask(scores, places, shifted(cursors, row), words, b, n, length, start, window)
                 if count:
                     query = floats(q + 4 * (b * q_b + n * q_n + head * q_h))
-                    _score(scores, query, keys, k_s, size, count, capacity - start)
+                    if itemsize == 4:
+                        _score(scores, query, floats(keys), places, k_s, size, count)
+                    else:
+                        _score(scores, query, shorts(keys), places, k_s, size, count)
                     store(scores, 0, load(scores, 0, _KEYS) * splat(from_bits(scale), _KEYS))
                     for j in range(count if cap else 0):
                         if scores[j] > -np.inf:
@@ -142,7 +169,10 @@ def attend(words: Any) -> None:
                         store(scores, j, exp(load(scores, j, 16) - splat(peak, 16)))
                     keep = total(exp(splat(peaks[row] - peak, 1)))
                     peaks[row], masses[row] = peak, masses[row] * keep + total(load(scores, 0, _KEYS))
-                    _mix(out, keep, scores, values, v_s, v_size, count)
+                    if itemsize == 4:
+                        _mix(out, keep, scores, floats(values), places, v_s, v_size, count)
+                    else:
+                        _mix(out, keep, scores, shorts(values), places, v_s, v_size, count)
                 if start + _KEYS >= end and masses[row] > 0:
                     for i in range(v_size):
                         out[i] /= masses[row]
@@ -170,7 +200,8 @@ def tree_attention(
 ) -> Tensor:
     """q [B, N, Hq, D] over caches [slots, Hkv, S, D] that already hold the new entries -> [B, N, Hq, Dv]."""
     words = (*layout_words(layout), *cache_words(k_cache, v_cache))
-    q, sinks = dense_rows(q), None if sinks is None else dense(sinks)
+    require(q.dtype == k_cache.dtype, "queries of the cache's dtype")
+    q, sinks = dense_rows(widened(q)), None if sinks is None else dense(widened(sinks))
     batch, new, heads, size = q.shape
     _, kv_heads, _, k_size = k_cache.shape
     require(words[:2] == (batch, new) and size == k_size, "q [B, N, Hq, D] to match the layout and the cache")
@@ -179,4 +210,4 @@ def tree_attention(
     options = option_words(heads, scale, window, softcap, sinks)
     work = 4 * q.numel() * (layout.bound + words[2])
     attend(work, *words, q.data_ptr(), *q.stride()[:3], out.data_ptr(), *options)
-    return out
+    return out.to(k_cache.dtype)

@@ -4,16 +4,17 @@ model as long as its weights do."""
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from spec_kernels.cpu.attention import attend, option_words
+from spec_kernels.cpu.formats import UNROLL
 from spec_kernels.cpu.launch import to_bits
-from spec_kernels.cpu.matmul import PackedMatrix, multiply
-from spec_kernels.cpu.operands import cache_words, check, dense, layout_words, require
+from spec_kernels.cpu.matmul import PackedMatrix
+from spec_kernels.cpu.operands import cache_words, check, dense, layout_words, require, widened
 from spec_kernels.cpu.pointwise import apply_gate, normalise
 from spec_kernels.cpu.rope import rotate_and_store
 from spec_kernels.cpu.sequence import in_sequence
-from spec_kernels.cpu.tile import UNROLL
 from spec_kernels.layout import Layout
 
 
@@ -39,7 +40,10 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """x + attention(norm(x)), and then x + mlp(norm(x)). It equals the separate kernels bit for bit."""
+    """x + attention(norm(x)), and then x + mlp(norm(x)). It equals the separate kernels bit for bit.
+
+    With narrow matrices it takes and gives bfloat16. What lies between its stages is float32 all the same.
+    """
 
     attention_norm: Norm
     qkv: PackedMatrix
@@ -74,6 +78,7 @@ class Block:
         require(
             hidden % UNROLL == queries % UNROLL == self.down.inputs % UNROLL == 0, "widths with no padding"
         )
+        require(len({matrix.narrow for matrix in self._matrices}) == 1, "matrices of one dtype")
         keys, odd = divmod(self.qkv.outputs - queries, 2)
         require(
             keys > 0 and odd == size % 2 == keys % size == queries % keys == 0, "whole heads of even size"
@@ -83,17 +88,25 @@ class Block:
         self, x: Tensor, cos: Tensor, sin: Tensor, k_cache: Tensor, v_cache: Tensor, layout: Layout
     ) -> Tensor:
         """x [B, N, hidden size]; cos, sin [B, N, D]. Stores the new keys and values."""
-        x, operands = dense(x), self.operands(x, cos, sin, layout)
+        x, operands = dense(widened(x)), self.operands(x, cos, sin, layout)
         out = x.new_empty(x.shape)
         stages = self.stages(x.data_ptr(), out.data_ptr(), operands, self.cache(k_cache, v_cache))
         in_sequence(self.work(x), *stages, 0)
-        return out
+        return out.to(self.dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.qkv.narrow else torch.float32
+
+    @property
+    def _matrices(self) -> tuple[PackedMatrix, ...]:
+        return self.qkv, self.output, self.gate_up, self.down
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """Blocks that agree in these differ only in their weights and options."""
         widths = self.qkv.inputs, self.qkv.outputs, self.output.inputs, self.down.inputs
-        return *widths, self.head_size, self.q_norm is None, self.k_norm is None
+        return *widths, self.head_size, self.q_norm is None, self.k_norm is None, self.qkv.narrow
 
     def work(self, x: Tensor) -> int:
         return x.numel() * (self.qkv.outputs + 3 * self.down.inputs)
@@ -102,17 +115,19 @@ class Block:
         heads = (self.qkv.outputs - self.output.inputs) // (2 * self.head_size)
         fits = k_cache.shape == v_cache.shape and k_cache.shape[1::2] == (heads, self.head_size)
         require(fits, "caches of the block's heads")
-        return cache_words(k_cache, v_cache)
+        return cache_words(check(k_cache, self.dtype), v_cache)
 
     def operands(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Operands:
         places = layout_words(layout)
         batch, new = places[:2]
         hidden = self.qkv.inputs
-        require(check(x).numel() > 0 and x.shape == (batch, new, hidden), "x [B, N, H] to match the layout")
+        check(x, self.dtype)
+        require(x.numel() > 0 and x.shape == (batch, new, hidden), "x [B, N, H] to match the layout")
         require(cos.shape == sin.shape == (batch, new, self.head_size), "cos and sin [B, N, D]")
         # The attention half and the MLP half take turns in the workspace.
         width = hidden + max(self.qkv.outputs + 2 * self.output.inputs, 3 * self.down.inputs)
-        return Operands(places, dense(cos), dense(sin), x.new_empty(batch * new * width))
+        workspace = x.new_empty(batch * new * width, dtype=torch.float32)
+        return Operands(places, dense(widened(cos)), dense(widened(sin)), workspace)
 
     def stages(self, source: int, out: int, operands: Operands, cache: tuple[int, ...]) -> tuple[int, ...]:
         """The arguments of `in_sequence` that take the state at address `source` to address `out`."""
@@ -134,14 +149,14 @@ class Block:
         options = option_words(heads, self.scale, self.window, self.softcap, self.sinks)
         return (
             *self.attention_norm.stage(source, normed, rows, hidden),
-            *multiply.stage(*self.qkv.words(normed, q, rows)),
+            *self.qkv.stage(normed, q, rows),
             *(self.q_norm.stage(q, q, rows, projected, heads) if self.q_norm else ()),
             *(self.k_norm.stage(k, k, rows, projected, kv_heads) if self.k_norm else ()),
             *rotate_and_store.stage(*places, q, *strides, k, *strides, v, *strides, *angles, rotated, heads),
             *attend.stage(*places, rotated, new * queries, queries, size, mixed, *options),
-            *multiply.stage(*self.output.words(mixed, out, rows, residual=source)),
+            *self.output.stage(mixed, out, rows, residual=source),
             *self.mlp_norm.stage(out, normed, rows, hidden),
-            *multiply.stage(*self.gate_up.words(normed, gate_up, rows)),
+            *self.gate_up.stage(normed, gate_up, rows),
             *apply_gate.stage(gate_up, gated, rows, inner),
-            *multiply.stage(*self.down.words(gated, out, rows, residual=out)),
+            *self.down.stage(gated, out, rows, residual=out),
         )

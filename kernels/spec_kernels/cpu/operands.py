@@ -17,6 +17,11 @@ def check(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return tensor
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """The kernels compute in float32. Those that take bfloat16 round their results to it."""
+    return tensor.float() if tensor.dtype is torch.bfloat16 else tensor
+
+
 def dense(tensor: Tensor) -> Tensor:
     """A contiguous float32 input. Keep the result alive until the task has run: it may be a copy."""
     return check(tensor).contiguous()
@@ -28,8 +33,12 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 
 def cache_words(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
-    """Slots, heads and capacity; then for keys and for values: address, three strides and head size."""
-    k_shape, v_shape = check(k_cache).shape, check(v_cache).shape
+    """Slots, heads and capacity; then for keys and for values: address, three strides and head size.
+
+    The last is the size of an element, float32 or bfloat16.
+    """
+    dtype = torch.bfloat16 if k_cache.dtype is torch.bfloat16 else torch.float32
+    k_shape, v_shape = check(k_cache, dtype).shape, check(v_cache, dtype).shape
     require(len(k_shape) == len(v_shape) == 4 and k_shape[:3] == v_shape[:3], "two caches [slots, Hkv, S, D]")
     *k_strides, k_unit = k_cache.stride()
     *v_strides, v_unit = v_cache.stride()
@@ -42,6 +51,7 @@ def cache_words(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
         v_cache.data_ptr(),
         *v_strides,
         v_shape[3],
+        dtype.itemsize,
     )
 
 
@@ -61,4 +71,4 @@ def layout_words(layout: Layout) -> tuple[int, ...]:
     return tuple(words)
 
 
-CACHE_WORDS, LAYOUT_WORDS = 13, 14
+CACHE_WORDS, LAYOUT_WORDS = 14, 14

@@ -1,73 +1,90 @@
-"""Weights to panels and back. `tile` describes the format."""
+"""Weights to strips and back. `formats` describes a strip."""
 
-from collections.abc import Sequence
+import mmap
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spec_kernels.cpu.formats import FORMATS, Float32
 from spec_kernels.cpu.launch import Task, arguments, claim
-from spec_kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, LANES, LINE, PANEL, UNROLL, WIDENS_FLOAT16
+from spec_kernels.cpu.routes import FEATURES
+from spec_kernels.cpu.tile import WIDE
 from spec_kernels.cpu.vectors import floats, shorts
+from spec_kernels.quantised import chunks
 
-STORAGE = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
-_SPAN = 128  # inputs that are transposed at a time, in the first-level cache
+_SPAN = 128  # words that are transposed at a time, in the first-level cache
+_HUGE_PAGE = 2**21
+# An x86 CPU without F16C would widen float16 through a library call that Numba cannot link.
+_NARROW = ("bfloat16",) if "-f16c" in FEATURES else ("bfloat16", "float16")
 
 
 @Task
 def _transpose(words: Any) -> None:
-    """Several times as fast as copying into `by_output`, which would be most of a model's loading time."""
-    weight, out, panels, depth, storage = arguments(words, 0, 5)
+    """Several times as fast as PyTorch's copy, which would be most of a model's loading time."""
+    rows, out, strips, lanes, width, size = arguments(words, 0, 6)
     while True:
-        panel = claim(words)
-        if panel >= panels:
+        strip = claim(words)
+        if strip >= strips:
             return
-        for start in range(0, depth, _SPAN):
-            for column in range(PANEL):
-                lane = column % LANES * 2 + column // LANES if storage == BFLOAT16 else column
-                for parity in range(2):
-                    source = (panel * PANEL + column) * depth + start + parity
-                    target = ((parity * panels + panel) * depth + start) // 2 * PANEL + lane
-                    for i in range(min(_SPAN, depth - start) // 2):
-                        if storage == FLOAT32:
-                            floats(out)[target + i * PANEL] = floats(weight)[source + 2 * i]
-                        else:
-                            shorts(out)[target + i * PANEL] = shorts(weight)[source + 2 * i]
+        for start in range(0, width, _SPAN):
+            for lane in range(lanes):
+                source, target = (
+                    (strip * lanes + lane) * width + start,
+                    (strip * width + start) * lanes + lane,
+                )
+                for i in range(min(_SPAN, width - start)):
+                    if size == 4:
+                        floats(out)[target + i * lanes] = floats(rows)[source + i]
+                    else:
+                        shorts(out)[target + i * lanes] = shorts(rows)[source + i]
 
 
-def pack(weight: Tensor) -> Tensor:
-    """[N, K] -> [2, panels, K / 2, PANEL] in the narrowest exact dtype, with N and K padded by zeros."""
-    weight = _narrowest(weight)
-    padding = (0, -weight.shape[1] % UNROLL, 0, -len(weight) % PANEL)
-    weight = (F.pad(weight, padding) if any(padding) else weight).contiguous()
-    count, depth = len(weight) // PANEL, weight.shape[1]
-    panels = allocate((2, count, depth // 2, PANEL), weight.dtype)
-    _transpose(weight.numel(), weight.data_ptr(), panels.data_ptr(), count, depth, STORAGE[weight.dtype])
-    return panels
+def narrowest(weight: Tensor) -> str:
+    """The format of the fewest bytes that holds every weight exactly."""
+    for name in _NARROW:
+        dtype = FORMATS[name].dtype
+        parts = chunks(weight, weight.device)
+        if weight.dtype == dtype or all(torch.equal(w.to(dtype).to(w.dtype), w) for w in parts):
+            return name
+    return "float32"
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    for dtype in (torch.bfloat16, torch.float16) if WIDENS_FLOAT16 else (torch.bfloat16,):
-        # The first row alone dismisses nearly every matrix that does not fit.
-        if weight.dtype == dtype or all(
-            torch.equal(w.to(dtype).to(w.dtype), w) for w in (weight[:1], weight)
-        ):
-            return weight.to(dtype)
-    return weight.float()
+def to_words(weight: Tensor, form: Float32, lanes: int) -> Iterable[Tensor]:
+    """[N, K] as rows of words, whole strips at a time, with K padded by zeros."""
+    padding = -weight.shape[1] % form.depth
+    for part in chunks(weight, torch.device("cpu"), lanes):
+        yield form.to_words(F.pad(part, (0, padding)) if padding else part)
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Through NumPy, which asks for huge pages where PyTorch does not. Aligned to a cache line."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = torch.from_numpy(np.empty(size + LINE, np.uint8))
-    start = -memory.data_ptr() % LINE
-    return memory[start : start + size].view(dtype).view(*shape)
+def pack(parts: Iterable[Tensor], outputs: int, lanes: int) -> Tensor:
+    """Rows of words -> [strips, words, lanes], padded by zeros. Only the last part may end within a strip."""
+    strips, done = None, 0
+    for part in parts:
+        part = (F.pad(part, (0, 0, 0, -len(part) % lanes)) if len(part) % lanes else part).contiguous()
+        count, width = len(part) // lanes, part.shape[1]
+        if strips is None:
+            strips = allocate(outputs, width, lanes, part.dtype)
+        _transpose(part.numel(), part.data_ptr(), strips[done].data_ptr(), count, lanes, width, part.itemsize)
+        done += count
+    assert strips is not None
+    return strips
 
 
-def by_output(panels: Tensor) -> Tensor:
-    """[2, panels, K / 2, PANEL] viewed as [panels, 2, LANES, K / 2, 2]: outputs in order, then inputs."""
-    if panels.dtype == torch.bfloat16:
-        return panels.unflatten(3, (LANES, 2)).permute(1, 4, 3, 2, 0)
-    return panels.unflatten(3, (2, LANES)).permute(1, 3, 4, 2, 0)
+def allocate(outputs: int, width: int, lanes: int, dtype: torch.dtype) -> Tensor:
+    """Strips of zeros, mapped apart from the heap, which would neither give them back nor use huge pages."""
+    shape = (-(-outputs // (WIDE * lanes)) * WIDE, width, lanes)
+    size = prod(shape) * dtype.itemsize
+    if sys.platform != "linux" or size < _HUGE_PAGE // 16:
+        return torch.zeros(shape, dtype=dtype)
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # The kernel may be built without them.
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memory[start : start + size].view(dtype).view(shape)

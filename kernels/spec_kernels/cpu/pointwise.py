@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from spec_kernels.cpu.launch import Task, arguments, claim, from_bits, to_bits
-from spec_kernels.cpu.operands import dense, require
+from spec_kernels.cpu.operands import dense, require, widened
 from spec_kernels.cpu.vectors import exp, floats, fma, load, splat, store, total
 
 _LANES = 16
@@ -58,7 +58,7 @@ def apply_gate(words: Any) -> None:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x [..., H] over its root mean square, times weight [H]."""
-    x, weight = dense(x), dense(weight)
+    dtype, x, weight = x.dtype, dense(widened(x)), dense(widened(weight))
     shape, size = x.shape, x.numel()
     require(weight.shape == shape[-1:], "a weight as wide as the input")
     out = x.new_empty(shape)
@@ -66,15 +66,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         width = shape[-1]
         rows = x.data_ptr(), out.data_ptr(), size // width, width, 1
         normalise(4 * size, *rows, weight.data_ptr(), width, to_bits(eps))
-    return out
+    return out.to(dtype)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
     """[..., 2I] -> [..., I]: SiLU of the first half times the second."""
-    gate_up = dense(gate_up)
+    dtype, gate_up = gate_up.dtype, dense(widened(gate_up))
     *leading, width = gate_up.shape
     require(width % 2 == 0, "a gate and an up projection of one width")
     out = gate_up.new_empty((*leading, width // 2))
     if size := gate_up.numel():
         apply_gate(8 * size, gate_up.data_ptr(), out.data_ptr(), size // width, width // 2)
-    return out
+    return out.to(dtype)

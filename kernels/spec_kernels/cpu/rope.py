@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from numba.extending import register_jitable
 from torch import Tensor
 
 from spec_kernels.cpu.launch import REFUSED, Task, arguments, claim
@@ -12,9 +13,27 @@ from spec_kernels.cpu.operands import (
     dense_rows,
     layout_words,
     require,
+    widened,
 )
-from spec_kernels.cpu.vectors import floats, longs
+from spec_kernels.cpu.vectors import floats, longs, put, rounded, shorts
 from spec_kernels.layout import Layout
+
+
+@register_jitable
+def _rotate(y: Any, x: Any, cos: Any, sin: Any, half: int, narrow: bool) -> None:
+    """In a block, x comes straight from a norm, so it is rounded here."""
+    for i in range(half):
+        first, second = rounded(x[i], narrow), rounded(x[half + i], narrow)
+        put(y, i, rounded(first * cos[i] - second * sin[i], narrow))
+    for i in range(half):
+        first, second = rounded(x[i], narrow), rounded(x[half + i], narrow)
+        put(y, half + i, rounded(second * cos[half + i] + first * sin[half + i], narrow))
+
+
+@register_jitable
+def _copy(y: Any, x: Any, size: int) -> None:
+    for i in range(size):
+        put(y, i, x[i])
 
 
 @Task
@@ -22,7 +41,7 @@ def rotate_and_store(words: Any) -> None:
     batch, new, total, slots, slots_b, lengths, lengths_b = arguments(words, 0, 7)
     slot_count, kv_heads, capacity = arguments(words, LAYOUT_WORDS, 3)
     keys, keys_b, keys_h, keys_s, size = arguments(words, LAYOUT_WORDS + 3, 5)
-    values, values_b, values_h, values_s, v_size = arguments(words, LAYOUT_WORDS + 8, 5)
+    values, values_b, values_h, values_s, v_size, itemsize = arguments(words, LAYOUT_WORDS + 8, 6)
     own = LAYOUT_WORDS + CACHE_WORDS
     q, q_b, q_n, q_h, k, k_b, k_n, k_h, v, v_b, v_n, v_h = arguments(words, own, 12)
     cosines, cos_b, cos_n, sines, sin_b, sin_n, out, heads = arguments(words, own + 12, 8)
@@ -38,22 +57,20 @@ def rotate_and_store(words: Any) -> None:
             return
         index = length + total - new + n
         cos, sin = floats(cosines + 4 * (b * cos_b + n * cos_n)), floats(sines + 4 * (b * sin_b + n * sin_n))
-        for head in range(heads + kv_heads):
-            if head < heads:
-                x = floats(q + 4 * (b * q_b + n * q_n + head * q_h))
-                y = floats(out + 4 * (item * heads + head) * size)
-            else:
-                x = floats(k + 4 * (b * k_b + n * k_n + (head - heads) * k_h))
-                y = floats(keys + 4 * (slot * keys_b + (head - heads) * keys_h + index * keys_s))
-            for i in range(half):
-                y[i] = x[i] * cos[i] - x[half + i] * sin[i]
-            for i in range(half):
-                y[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i]
+        for head in range(heads):
+            x = floats(q + 4 * (b * q_b + n * q_n + head * q_h))
+            _rotate(floats(out + 4 * (item * heads + head) * size), x, cos, sin, half, itemsize == 2)
         for head in range(kv_heads):
-            x = floats(v + 4 * (b * v_b + n * v_n + head * v_h))
-            y = floats(values + 4 * (slot * values_b + head * values_h + index * values_s))
-            for i in range(v_size):
-                y[i] = x[i]
+            key = floats(k + 4 * (b * k_b + n * k_n + head * k_h))
+            value = floats(v + 4 * (b * v_b + n * v_n + head * v_h))
+            key_place = keys + itemsize * (slot * keys_b + head * keys_h + index * keys_s)
+            value_place = values + itemsize * (slot * values_b + head * values_h + index * values_s)
+            if itemsize == 4:
+                _rotate(floats(key_place), key, cos, sin, half, False)
+                _copy(floats(value_place), value, v_size)
+            else:
+                _rotate(shorts(key_place), key, cos, sin, half, True)
+                _copy(shorts(value_place), value, v_size)
 
 
 def rope_store(
@@ -73,11 +90,11 @@ def rope_store(
     require(words[:2] == [batch, new] and size == k_size and size % 2 == 0, "q [B, N, Hq, D] with an even D")
     require(k.shape == (batch, new, kv_heads, size), "k [B, N, Hkv, D]")
     require(v.shape == (batch, new, kv_heads, v_cache.shape[3]), "v [B, N, Hkv, Dv]")
-    inputs = [
-        dense_rows(each) for each in (q, k, v, cos.expand(batch, new, size), sin.expand(batch, new, size))
-    ]
+    require(q.dtype == k.dtype == v.dtype == k_cache.dtype, "q, k and v of the cache's dtype")
+    angles = cos.expand(batch, new, size), sin.expand(batch, new, size)
+    inputs = [dense_rows(widened(each)) for each in (q, k, v, *angles)]
     for tensor in inputs:
         words += (tensor.data_ptr(), *tensor.stride()[:-1])
-    out = q.new_empty(q.shape)
+    out = inputs[0].new_empty(q.shape)
     rotate_and_store(8 * q.numel(), *words, out.data_ptr(), heads)
-    return out
+    return out.to(q.dtype)

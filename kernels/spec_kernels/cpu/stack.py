@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from spec_kernels.cpu.block import Block, Operands
@@ -30,7 +31,7 @@ class Stack:
         """x [B, N, hidden size] -> every block's output, [blocks, B, N, hidden size]."""
         first = self._blocks[0]
         operands = first.operands(x, cos, sin, layout)
-        states = x.new_empty((len(self._blocks) + 1, *x.shape))
+        states = x.new_empty((len(self._blocks) + 1, *x.shape), dtype=torch.float32)
         states[0] = x
         start, size = states.data_ptr(), 4 * x.numel()
         if self._differences is None:
@@ -40,7 +41,7 @@ class Stack:
             np.array(first.stages(start, start + size, operands, self._places[0])) + fixed + size * per_byte
         )
         in_sequence.run(first.work(x), array("q", bytes(8 * HEADER) + stages.tobytes() + bytes(8)))
-        return states[1:]
+        return states[1:].to(x.dtype)
 
     def _compare(self, operands: Operands) -> tuple[np.ndarray, np.ndarray]:
         """Both [blocks, words]: the fixed differences, and those for each byte of one block's state."""

@@ -10,7 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
 class Vector(types.Type):
@@ -29,6 +30,19 @@ def emit_load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
 
+class _VolatileLoad(ir.LoadInstr):
+    def descr(self, buffer: list[str]) -> None:
+        super().descr(buffer)
+        buffer[-1] = buffer[-1].replace("load", "load volatile", 1)
+
+
+def emit_reload(builder: Any, address: Any, kind: Any) -> Any:
+    """A load that LLVM may not replace by a register that an earlier one filled."""
+    value = emit_load(builder, address, kind)
+    value.__class__ = _VolatileLoad  # llvmlite has no argument for it.
+    return value
+
+
 def emit_store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
@@ -42,11 +56,46 @@ def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
     return emit_shuffle(builder, single, single, [0] * lanes)
 
 
+def filled(kind: Any, value: float) -> Any:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def recast(builder: Any, vector: Any, element: Any) -> Any:
+    """The same bits as a vector of other elements."""
+    before, after = (getattr(each, "width", 32) for each in (vector.type.element, element))
+    return builder.bitcast(vector, ir.VectorType(element, vector.type.count * before // after))
+
+
+def emit_call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    kind = left.type
-    name = f"llvm.fmuladd.v{kind.count}f32"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
-    return builder.call(function, [left, right, addend])
+    return emit_call(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, left, right, addend)
+
+
+def emit_rounded(builder: Any, vector: Any, narrow: Any) -> Any:
+    """If `narrow`, each float as the nearest bfloat16, with ties to even. A NaN stays one."""
+    bits = recast(builder, vector, I32)
+    kind = bits.type
+    odd = builder.and_(builder.lshr(bits, filled(kind, 16)), filled(kind, 1))
+    nearest = builder.and_(
+        builder.add(builder.add(bits, odd), filled(kind, 0x7FFF)), filled(kind, 0xFFFF0000)
+    )
+    is_nan = builder.fcmp_unordered("uno", vector, vector)
+    nearest = builder.select(is_nan, filled(kind, 0x7FC00000), nearest)
+    return builder.select(narrow, recast(builder, nearest, F32), vector)
+
+
+def _emit_widened(builder: Any, address: Any, lanes: int) -> Any:
+    """Floats, or from a pointer to shorts, bfloat16s as floats."""
+    element = address.type.pointee
+    values = emit_load(builder, address, ir.VectorType(element, lanes))
+    if element == F32:
+        return values
+    kind = ir.VectorType(I32, lanes)
+    return recast(builder, builder.shl(builder.zext(values, kind), filled(kind, 16)), F32)
 
 
 def _emit_max(builder: Any, left: Any, right: Any) -> Any:
@@ -91,22 +140,25 @@ def shifted(_: Any, pointer: Any, offset: Any) -> Any:
     )
 
 
-@intrinsic(prefer_literal=True)
-def scratch(_: Any, count: Any) -> Any:
-    """A constant number of floats on this thread's stack."""
+def _define_scratch(element: Any) -> Any:
+    @intrinsic(prefer_literal=True)
+    def allocate(_: Any, count: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return cgutils.alloca_once(builder, context.get_value_type(element), size=count.literal_value)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return cgutils.alloca_once(builder, F32, size=count.literal_value)
+        return types.CPointer(element)(count), emit
 
-    return types.CPointer(types.float32)(count), emit
+    return allocate
+
+
+# A constant number of floats, or of integers, on this thread's stack.
+scratch, long_scratch = map(_define_scratch, (types.float32, types.int64))
 
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit_load(
-            builder, builder.gep(values[0], [values[1]]), ir.VectorType(F32, lanes.literal_value)
-        )
+        return _emit_widened(builder, builder.gep(values[0], [values[1]]), lanes.literal_value)
 
     return Vector(lanes.literal_value)(pointer, types.int64, lanes), emit
 
@@ -117,6 +169,42 @@ def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
         emit_store(builder, builder.gep(values[0], [values[1]]), values[2])
 
     return types.void(pointer, types.int64, vector), emit
+
+
+@intrinsic
+def get(_: Any, pointer: Any, offset: Any) -> Any:
+    """One float, or from a pointer to shorts, one bfloat16."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(_emit_widened(builder, builder.gep(values[0], values[1:]), 1), I32(0))
+
+    return types.float32(pointer, types.int64), emit
+
+
+@intrinsic
+def put(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
+    """The reverse of `get`, for a value that the pointer's type holds exactly."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value = values[2]
+        if pointer.dtype != types.float32:
+            value = builder.trunc(builder.lshr(builder.bitcast(value, I32), I32(16)), I16)
+        builder.store(value, builder.gep(values[0], [values[1]]))
+
+    return types.void(pointer, types.int64, types.float32), emit
+
+
+@intrinsic
+def rounded(_: Any, value: Any, narrow: Any) -> Any:
+    """A float or a vector: as it is, or if `narrow`, rounded to bfloat16."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if isinstance(value, Vector):
+            return emit_rounded(builder, *values)
+        single = emit_rounded(builder, emit_splat(builder, values[0], 1), values[1])
+        return builder.extract_element(single, I32(0))
+
+    return value(value, types.boolean), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -183,19 +271,20 @@ def exp(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def eight_dots(_: Any, row: Any, matrix: Any, stride: Any, steps: Any) -> Any:
-    """The dot products of a row with eight rows of a matrix, over their first 8 * `steps` elements."""
+def eight_dots(_: Any, row: Any, matrix: Any, places: Any, stride: Any, steps: Any) -> Any:
+    """The dot products of a row with a matrix's rows at eight `places`, over 8 * `steps` elements."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        row, matrix, stride, steps = values
+        row, matrix, places, stride, steps = values
         kind = ir.VectorType(F32, 8)
         cells = [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for _ in range(8)]
-        starts = [builder.gep(matrix, [builder.mul(stride, I64(i))]) for i in range(8)]
+        indices = (builder.load(builder.gep(places, [I64(i)])) for i in range(8))
+        starts = [builder.gep(matrix, [builder.mul(stride, index)]) for index in indices]
         with cgutils.for_range(builder, steps) as loop:
             offset = [builder.mul(loop.index, I64(8))]
             left = emit_load(builder, builder.gep(row, offset), kind)
             for cell, start in zip(cells, starts, strict=True):
-                right = emit_load(builder, builder.gep(start, offset), kind)
+                right = _emit_widened(builder, builder.gep(start, offset), 8)
                 builder.store(emit_fma(builder, left, right, builder.load(cell)), cell)
         # Each level halves the number of vectors. Only the last crosses 128-bit halves, which is slow.
         sums = [builder.load(cell) for cell in cells]
@@ -208,4 +297,4 @@ def eight_dots(_: Any, row: Any, matrix: Any, stride: Any, steps: Any) -> Any:
             ]
         return sums[0]
 
-    return Vector(8)(row, matrix, types.int64, types.int64), emit
+    return Vector(8)(row, matrix, places, types.int64, types.int64), emit

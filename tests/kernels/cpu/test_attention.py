@@ -42,6 +42,32 @@ def test_attention_equals_its_twin(case, option):
     torch.testing.assert_close(cpu.tree_attention(*operands, 0.3, **options), expected, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_bfloat16_is_float32_with_rounded_results(case):
+    *narrow, layout = (each.bfloat16() if torch.is_tensor(each) else each for each in random_case(*case))
+    q, *caches = narrow
+    wide, operands = [each.float() for each in caches], [each.bfloat16() for each in rope_operands(*narrow)]
+    expected = cpu.rope_store(*(each.float() for each in operands), *wide, layout)
+    assert torch.equal(cpu.rope_store(*operands, *caches, layout), expected.bfloat16())
+    assert all(torch.equal(found, each.bfloat16()) for found, each in zip(caches, wide, strict=True))
+    expected = cpu.tree_attention(*(each.float() for each in narrow), layout, 0.3)
+    assert torch.equal(cpu.tree_attention(q, *caches, layout, 0.3), expected.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "window"), [(0, 12, None), (55, 64, None), (120, 72, 70), (62, 8, 3)]
+)
+def test_a_node_gets_the_very_bits_of_plain_decoding(length, size, window):
+    q, k_cache, v_cache, layout = random_case([length], 40, 40, 2, 1, size, size, spare=9)
+    found = cpu.tree_attention(q, k_cache, v_cache, layout, 0.3, window)
+    for node, sees in enumerate(layout.mask[0]):
+        path = torch.cat([torch.arange(length), length + sees.nonzero()[:, 0]])
+        one = torch.ones(1, 1, 1, dtype=torch.bool)
+        step = Layout(layout.slots, torch.tensor([len(path) - 1]), one, torch.tensor([[0]]), len(path))
+        plain = cpu.tree_attention(q[:, [node]], k_cache[:, :, path], v_cache[:, :, path], step, 0.3, window)
+        assert torch.equal(found[:, [node]], plain)
+
+
 def test_stale_entries_have_no_effect_however_large():
     q, k_cache, v_cache, layout = random_case([10], 4, 4, 2, 1, 16, 16, spare=20)
     expected = cpu.tree_attention(q, k_cache, v_cache, layout, 0.25)

@@ -6,44 +6,67 @@ import torch
 from spec_kernels import Layout, cpu
 from spec_kernels.cpu import launch
 
-HIDDEN, INNER, HEADS, KV_HEADS, SIZE = 120, 200, 4, 2, 16
+HEADS, KV_HEADS, SIZE = 4, 2, 16
+HIDDEN, INNER = 120, 200
+
+
+def new_block(hidden=HIDDEN, inner=INNER, **options):
+    torch.manual_seed(0)
+
+    def matrix(outputs, inputs):
+        return cpu.PackedMatrix(torch.randn(outputs, inputs).bfloat16() / 8, torch.randn(outputs), **options)
+
+    def norm(width):
+        return cpu.Norm(torch.randn(width).bfloat16().float(), 1e-5)
+
+    qkv, output = matrix((HEADS + 2 * KV_HEADS) * SIZE, hidden), matrix(hidden, HEADS * SIZE)
+    mlp = norm(hidden), matrix(2 * inner, hidden), matrix(hidden, inner)
+    return cpu.Block(
+        norm(hidden), qkv, norm(SIZE), norm(SIZE), output, *mlp, SIZE, 0.2, 6, 9.0, torch.randn(HEADS)
+    )
 
 
 @pytest.fixture
 def block():
-    torch.manual_seed(0)
-
-    def matrix(outputs, inputs):
-        return cpu.PackedMatrix(torch.randn(outputs, inputs).bfloat16() / 8, torch.randn(outputs))
-
-    def norm(width):
-        return cpu.Norm(torch.randn(width), 1e-5)
-
-    qkv, output = matrix((HEADS + 2 * KV_HEADS) * SIZE, HIDDEN), matrix(HIDDEN, HEADS * SIZE)
-    mlp = norm(HIDDEN), matrix(2 * INNER, HIDDEN), matrix(HIDDEN, INNER)
-    return cpu.Block(
-        norm(HIDDEN), qkv, norm(SIZE), norm(SIZE), output, *mlp, SIZE, 0.2, 6, 9.0, torch.randn(HEADS)
-    )
+    return new_block()
 
 
-def operands(lengths, new):
+def operands(lengths, new, hidden=HIDDEN, dtype=torch.float32):
     batch, depths = len(lengths), torch.arange(new)
     mask = (depths[:, None] >= depths).expand(batch, -1, -1)
     layout = Layout(torch.arange(batch), torch.tensor(lengths), mask, depths.expand(batch, -1), max(lengths))
     angles, caches = torch.randn(2, batch, new, SIZE), torch.randn(2, batch, KV_HEADS, 40, SIZE)
-    return torch.randn(batch, new, HIDDEN), *angles, *caches, layout
+    return torch.randn(batch, new, hidden).to(dtype), *angles.to(dtype), *caches.to(dtype), layout
 
 
 def one_by_one(block, x, cos, sin, k_cache, v_cache, layout):
-    projected = block.qkv(cpu.rms_norm(x, *block.attention_norm)).unflatten(2, (-1, SIZE))
+    def norm(inputs, which):
+        return cpu.rms_norm(inputs, which.weight.to(x.dtype), which.eps)
+
+    def linear(inputs, matrix):
+        return matrix(inputs.float()).to(x.dtype)
+
+    projected = linear(norm(x, block.attention_norm), block.qkv).unflatten(2, (-1, SIZE))
     q, k, v = projected.split([HEADS, KV_HEADS, KV_HEADS], 2)
-    q, k = cpu.rms_norm(q, *block.q_norm), cpu.rms_norm(k, *block.k_norm)
-    q = cpu.rope_store(q, k, v, cos, sin, k_cache, v_cache, layout)
+    q = cpu.rope_store(norm(q, block.q_norm), norm(k, block.k_norm), v, cos, sin, k_cache, v_cache, layout)
     mixed = cpu.tree_attention(
         q, k_cache, v_cache, layout, block.scale, block.window, block.softcap, block.sinks
     )
-    x = x + block.output(mixed.flatten(2))
-    return x + block.down(cpu.silu_mul(block.gate_up(cpu.rms_norm(x, *block.mlp_norm))))
+    x = x + linear(mixed.flatten(2), block.output)
+    return x + linear(cpu.silu_mul(linear(norm(x, block.mlp_norm), block.gate_up)), block.down)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "dtype"), [(None, torch.bfloat16), ("int8", torch.float32), ("int4", torch.bfloat16)]
+)
+def test_every_format_equals_the_separate_kernels(quantize, dtype):
+    block = new_block(96, 192, quantize=quantize, narrow=dtype == torch.bfloat16)
+    x, cos, sin, k_cache, v_cache, layout = operands([0, 20], 7, 96, dtype)
+    caches = k_cache.clone(), v_cache.clone()
+    expected = one_by_one(block, x, cos, sin, *caches, layout)
+    found = block(x, cos, sin, k_cache, v_cache, layout)
+    torch.testing.assert_close((found, k_cache, v_cache), (expected, *caches), rtol=0, atol=0)
+    assert torch.equal(cpu.Stack([block], [caches])(x, cos, sin, layout)[0], expected)
 
 
 @pytest.mark.parametrize(("lengths", "new"), [([9], 1), ([0, 20, 7], 18)])

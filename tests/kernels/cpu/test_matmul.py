@@ -29,7 +29,7 @@ def test_keeps_the_narrowest_exact_form(dtype):
     weight = torch.randn(37, 20).to(dtype)
     matrix = PackedMatrix(weight.float())
     rows = torch.tensor([36, 0, 17, 8, 8])
-    assert matrix.panels.dtype == dtype
+    assert matrix.unpack().dtype == dtype
     assert torch.equal(matrix.unpack(), weight)
     assert torch.equal(matrix.unpack(rows), weight[rows])
 
