@@ -11,7 +11,7 @@ from harness.engine import Drafter, Engine, Request, shapes
 from harness.train.batches import Item
 from harness.train.loop import History
 
-PROMPTS, TOKENS, DEPTH, NODES = 32, 96, 4, 15
+PROMPTS, TOKENS, DEPTH, NODES, BATCH_SIZE = 32, 96, 4, 15, 8
 
 
 def measure(drafter: Drafter, items: Sequence[Item]) -> list[dict[str, Any]]:
@@ -20,9 +20,10 @@ def measure(drafter: Drafter, items: Sequence[Item]) -> list[dict[str, Any]]:
     prompts = [item.example.ids[: item.example.answer.index(True)] for item in chosen]
     requests = [Request(str(number), prompt, TOKENS) for number, prompt in enumerate(prompts)]
     depth = min(DEPTH, drafter.max_depth or DEPTH)
+    slots, length = min(BATCH_SIZE, len(prompts)), max(map(len, prompts)) + TOKENS
     rows = []
     for name, shape in {"chain": shapes.chain(depth), "dynamic": shapes.dynamic(depth, NODES)}.items():
-        engine = Engine(drafter.target, drafter, shape, max_length=max(map(len, prompts)) + TOKENS)
+        engine = Engine(drafter.target, drafter, shape, batch_size=slots, max_length=length)
         rounds = [record for completion in engine.generate(requests) for record in completion.rounds]
         count = max(1, len(rounds))
         rows.append(

@@ -5,7 +5,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.progress import Progress
 
 from harness.engine import FINAL, Model, Sampling
@@ -16,12 +15,12 @@ from harness.experiment.provenance import target_revision
 from harness.train.answers import answer_scripts
 from harness.train.batches import Item, index
 from harness.train.config import TrainConfig
+from harness.train.features import compute_features
 from harness.train.scripts import Script, ScriptedTurn, scripts_digest, write_scripts
 from harness.train.store import (
     Example,
     Features,
     read_examples,
-    split_taps,
     stored_taps,
     write_examples,
     write_features,
@@ -57,7 +56,7 @@ class CorpusBuilder:
             file = self._features_file(examples)
             if not stored_taps(file).issuperset(self._taps):
                 taps = sorted(stored_taps(file).union(self._taps))
-                write_features(file, [self._features(example, taps) for example in examples])
+                write_features(file, compute_features(self._target, examples, taps))
             items += index(examples, file)
         for note in self._prompter.notes:
             progress.console.print(note)
@@ -120,15 +119,16 @@ class CorpusBuilder:
         self, jobs: Sequence[Script | Conversation], sampling: Sampling
     ) -> list[tuple[Example, Features]]:
         data = self._config.data
-        results, scripts = [], []
+        given, scripts = [], []
         for job in jobs:
             if isinstance(job, Script):
                 scripts.append(job)
             elif not data.regenerate and (example := self._as_given(job)):
-                results.append((example, self._features(example, self._taps)))
+                given.append(example)
             else:
                 turns = tuple(ScriptedTurn(turn, data.max_new_tokens) for turn in job.turns)
                 scripts.append(Script(job.prompt_id, job.category, turns, job.system))
+        results = list(zip(given, compute_features(self._target, given, self._taps), strict=True))
         if scripts:
             limits = data.batch_size, self._max_length
             results += answer_scripts(self._target, self._prompter, scripts, sampling, self._taps, *limits)
@@ -148,12 +148,6 @@ class CorpusBuilder:
         ]
         example = Example.of(conversation.prompt_id, conversation.category, conversation.turns, turns)
         return example.cut(self._max_length)
-
-    def _features(self, example: Example, taps: Sequence[int]) -> Features:
-        ids = example.ids[:-1]
-        return split_taps(
-            torch.cat([part.features[0] for part in self._target.passes(ids, len(ids), taps)]), taps
-        )
 
     def _features_file(self, examples: Sequence[Example]) -> Path:
         """Named for the weights, their dtype and the tokens, so it can't be taken for those of others."""

@@ -31,6 +31,9 @@ class Loop:
         self, trainee: Trainee, target: Model, items: Sequence[Item], config: OptimiserConfig, seed: int
     ) -> None:
         self.trainee, self._device, self._config = trainee, target.device, config
+        self._mixed = target.device.type == "cuda" or (
+            target.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        )
         sequences = [
             s
             for epoch in range(config.epochs)
@@ -71,7 +74,7 @@ class Loop:
         self.trainee.train()
         total = 0.0
         for batch in batches:
-            with torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda"):
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._mixed):
                 loss = self.trainee.loss(batch) / roots
             loss.backward()
             total += float(loss.detach())

@@ -143,8 +143,10 @@ def block_overrides(workspace, *extra):
     return [each for each in given if not each.startswith("recipe.vocabulary")]
 
 
-def test_a_block_drafter_learns_and_is_saved_as_z_labs_are(workspace):
-    arguments = block_overrides(workspace, "optimiser.epochs=20", "optimiser.learning_rate=0.02")
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_a_block_drafter_learns_and_is_saved_as_z_labs_are(workspace, tmp_path, dtype):
+    settings = ("optimiser.epochs=20", "optimiser.learning_rate=0.02", f"model.dtype={dtype}")
+    arguments = block_overrides(workspace, *settings, f"output_dir={tmp_path}")
     report = train(read_config(Composer(arguments, "train")), Console(quiet=True))
     accuracy, chain = report["best"]["held_out"]["accuracy"], report["acceptance"][0]
     assert accuracy[0] > 0.6 and accuracy[2] > 0.4
@@ -152,7 +154,7 @@ def test_a_block_drafter_learns_and_is_saved_as_z_labs_are(workspace):
     published = {
         name for name in load_file(CONFORMANCE / "dflash/model.safetensors") if "layers.1" not in name
     }
-    assert set(load_file(workspace / "dflash/drafter/model.safetensors")) == published
+    assert set(load_file(tmp_path / "drafter/model.safetensors")) == published
 
 
 def test_a_block_drafter_reads_only_taps_that_servers_agree_on(workspace, capsys):
