@@ -19,7 +19,7 @@ from harness.engine.requests import Completion, Request
 from harness.engine.round import Outcome, Round, drafter_capacity
 from harness.engine.sampling import Sampling
 from harness.engine.scheduler import FollowUp, Scheduler
-from harness.engine.shapes import DEFAULT_DEPTH, FixedShape, chain
+from harness.engine.shapes import DEFAULT_DEPTH, DEFAULT_WIDTH, FixedShape, chain
 from harness.engine.tree import Shape
 from harness.engine.verifier import Verifier, choose_rule
 from harness.errors import IncompatibleError, UserError
@@ -63,12 +63,14 @@ class Engine:
         self.target, self.batch_size = target, batch_size
         self.drafter = drafter or NoDrafter(target)
         self.shape = (shape or chain(DEFAULT_DEPTH)) if drafter else FixedShape([])
+        self.notes = list(self.drafter.notes)
         if self.drafter.independent:
-            self.shape = self.shape.for_independent()
+            asked, self.shape = self.shape, self.shape.for_independent()
+            if self.shape is not asked and asked.width != DEFAULT_WIDTH:
+                self._note("tree.width has no effect with this drafter, whose best paths are found exactly.")
         self.sampling = sampling or Sampling()
         self.rule = choose_rule(verify, self.sampling, drafter, self.shape)
         self.max_length = min(max_length, target.context_limit)
-        self.notes = list(self.drafter.notes)
         reach = self.drafter.max_depth
         if reach is not None and self.shape.depth > reach:
             raise IncompatibleError(

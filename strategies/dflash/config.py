@@ -31,6 +31,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
         "is_causal": False,
         "max_window_layers": 0,
         "use_sliding_window": True,
+        "sliding_window": 2048,
         "rms_norm_eps": 1e-5,
         "rope_theta": 500000.0,
     },

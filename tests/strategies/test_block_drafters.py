@@ -13,6 +13,7 @@ from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 from harness.engine import FINAL, Drafter, Engine, Ranking, Tree, load_model, shapes
 from harness.errors import IncompatibleError, UserError
 from strategies.dflash import DFlash, DSpark
+from tests.hybrids import hybrid_model
 from tests.strategies.block_reference import THETA, Equations, random_drafter, write
 from tests.strategies.test_conformance import spy, token_paths
 from tests.tiny import CONFORMANCE, EXPECTED, PROMPTS, TARGET, decode, random_model, reference
@@ -77,6 +78,18 @@ def test_the_first_round_equals_upstreams(target, method, monkeypatch):
             assert scores[0, 0, expected["token_ids"]].tolist() == pytest.approx(
                 expected["logprobs"], abs=1e-4
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dflash_tree15", "dflash2_chain7"])
+def test_the_triton_kernels_let_rows_see_later_rows(method, monkeypatch):
+    pytest.importorskip("triton")
+    target = load_model(TARGET, "float32", backend="triton")
+    drafter = upstream(target, method)
+    drafts, first = spy(monkeypatch, drafter, "propose"), UPSTREAM["first_round"]["trees"][method]
+    decode(target, drafter, METHODS[method], PROMPTS[:1], tokens=2, graphs=False)
+    assert token_paths(drafts[0].tokens[0].tolist(), drafts[0].parents[0].tolist()) == token_paths(**first)
+    assert {"tree_attention", "rope_store"} <= target.backend.ran
 
 
 def in_layout(name, layout):
@@ -184,7 +197,9 @@ def assert_equations(target, drafter, tensors, table, head, ids, meaning):
     drafter.rank = recording
     [done] = decode(target, drafter, shapes.kary(3, 2), [PROMPTS[0][:7]], tokens=6, graphs=False)
     *context, root = [*PROMPTS[0][:7], *done.output_ids[: 1 + done.rounds[0].emitted]]
-    features = torch.cat([part.features[0] for part in target.passes(context, 0, drafter.taps)]).cpu()
+    with torch.no_grad():
+        hidden = reference(target.path)(torch.tensor([context]), output_hidden_states=True).hidden_states
+    features = torch.cat([hidden[tap][0] for tap in drafter.taps], -1)
     idle = int(not meaning.get("anchor"))
     z = table[[root] + [1] * (meaning.get("rows", 3 + idle) - 1)] * meaning.get("embedding", 1)
     states = equations.states(features, z)[idle:]
@@ -242,6 +257,18 @@ def test_an_embedding_keeps_its_targets_scale_and_skips_its_norm(tmp_path):
     normed.register_forward_hook(lambda module, _, output: module.embed_norm(output))
     target.module.set_input_embeddings(normed)
     torch.testing.assert_close(embedded(), table[:5])
+
+
+def test_a_hybrid_target_is_tapped_as_transformers_runs_it(tmp_path):
+    path = hybrid_model(tmp_path / "target")
+    target, peer = load_model(path, "float32"), reference(path)
+    config, tensors = random_drafter(target.hidden_size, target.vocab_size, [1, 2])
+    drafter, ids = (
+        DFlash(target, write(tmp_path / "drafter", config, tensors)),
+        torch.arange(target.vocab_size),
+    )
+    table, head = (part.weight.detach() for part in (peer.get_input_embeddings(), peer.lm_head))
+    assert_equations(target, drafter, tensors, table, head, ids, {})
 
 
 def test_a_drafter_that_transformers_saved_gives_its_logits(target, tmp_path, monkeypatch):
