@@ -23,8 +23,8 @@ hydra:
       python -m harness.plan runner=replay plan.costs=results/runs/on_vllm
       python -m harness.plan plan.costs=my_server.csv
 
-      It takes the overrides of python -m harness. Without a strategy it plans draft, ngram, medusa and
-      eagle3, and draft_length is the greatest depth to search (6 if unset). A tree that you name runs
+      It takes the overrides of python -m harness. Without a strategy it plans ngram and each of the model's
+      drafters. draft_length is the greatest depth to search (6 if unset). A tree that you name runs
       beside the best.
 
       == Defaults: change with key=value ==

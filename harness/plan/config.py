@@ -1,6 +1,8 @@
 """The planner's command line: a sweep's overrides, and the keys under `plan`."""
 
 import dataclasses
+import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,8 +16,11 @@ from harness.config.composer import Composer, uses_launcher
 from harness.config.schema import CLOSED, ENGINE, Text
 from harness.config.sweep import BASELINE, Sweep, expand
 from harness.errors import UserError
+from harness.sources import locate
 
-EVERY_STRATEGY = "strategy=draft,ngram,medusa,eagle3"
+USUAL = ("draft", "ngram", "medusa", "eagle3")
+FURTHER = ("eagle", "mtp", "dflash", "dspark")  # planned unasked only where the target has the drafter
+MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 REPLAY = "harness.runners.replay.ReplayRunner"
 DEFAULT_DEPTH = 6
 MOST_DEPTH, MOST_SIZES = 32, 32
@@ -66,10 +71,13 @@ def read_command(composer: Composer) -> Command:
     given = {o.key_or_group for o in composer.overrides}
     if "tree.nodes" in given and not given & {"tree", "experiment"}:
         raise UserError("tree.nodes is for a tree that you name. To bound the search, set plan.max_nodes.")
-    if not given & {"strategy", "experiment"}:
-        composer.overrides += composer.parse([EVERY_STRATEGY])
+    if unasked := not given & {"strategy", "experiment"}:
+        composer.overrides += composer.parse([f"strategy={','.join(USUAL + FURTHER)}"])
     composer.multirun |= any(o.is_sweep_override() for o in composer.overrides)
     sweep = expand(composer, extra=("plan",))
+    if unasked:
+        kept = [cell for cell in sweep.cells if cell.strategy.name not in FURTHER or _has_drafter(cell)]
+        sweep = replace(sweep, cells=kept)
     composer.apply([replace(o, type=OverrideType.FORCE_ADD) for o in own], sweep.config)
     options = structure(PlanConfig, sweep.config.plan, "plan")
     if options.costs_are_a_run:
@@ -85,6 +93,14 @@ def read_command(composer: Composer) -> Command:
     if len(command.batch_sizes) > MOST_SIZES:
         raise UserError(f"A plan times {MOST_SIZES} batch sizes at most. Give fewer, such as powers of two.")
     return command
+
+
+def _has_drafter(cell: Cell) -> bool:
+    if cell.strategy.name == "mtp" and not cell.drafter_path:
+        with suppress(UserError, OSError, ValueError, AttributeError):  # Loading the target will say why.
+            config = json.loads((locate(cell.model.path, cell.model.revision) / "config.json").read_bytes())
+            return any(map((config.get("text_config") or config).get, MTP_COUNTS))
+    return bool(cell.drafter_path)
 
 
 def _check(sweep: Sweep, options: PlanConfig) -> None:

@@ -101,6 +101,14 @@ def test_greedy_rounds_equal_the_engines_for_every_shape(run, strategy, drafters
     assert 0 < results.summary["acceptance_rate"].min() <= results.summary["acceptance_rate"].max() < 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["eagle", "mtp", "dflash", "dspark", "suffix"])
+def test_the_other_strategies_equal_the_engines_too(run, fixtures, strategy):
+    path = [f"strategy.path={quote(str(fixtures / strategy))}"] * (strategy != "suffix")
+    line = f"runner=engine,replay strategy={strategy} tree=chain,sparse,dynamic,adaptive draft_length=3"
+    assert_replay_equals_engine(run(line, *path, "dataset.limit=null", "max_new_tokens=24"), 5)
+
+
 def test_accepted_counts_equal_upstreams(run, fixtures):
     expected = json.loads((fixtures / "expected.json").read_text())
     name, method = next(

@@ -13,12 +13,13 @@ import pytest
 
 import harness
 from harness.analysis import plan_text
-from harness.config.composer import quote
+from harness.config.composer import Composer, quote
 from harness.errors import UserError
 from harness.experiment import sweep
 from harness.export import __main__ as export
 from harness.plan import measure_costs, recorder
 from harness.plan.__main__ import main
+from harness.plan.config import read_command
 from harness.plan.costs import read_costs
 from harness.plan.ranks import read_ranks
 from harness.plan.replay import Replay
@@ -160,6 +161,16 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
     monkeypatch.setattr(recorder, "RoundTimer", None)
     assert plan(tmp_path, line).plan.stored == first.stored
     assert "Running 0 of" in capsys.readouterr().out
+
+
+def test_without_a_strategy_every_drafter_of_the_target_is_planned(tmp_path):
+    def strategies(*overrides):
+        cells = read_command(Composer([*TINY, *overrides], "plan")).sweep.cells
+        return {cell.strategy.name for cell in cells} - {"baseline", "draft", "ngram", "medusa", "eagle3"}
+
+    assert strategies("model.drafters.dflash=mine") == {"dflash"}
+    (tmp_path / "config.json").write_text('{"text_config": {"mtp_num_hidden_layers": 1}}')
+    assert strategies(f"model.path={quote(str(tmp_path))}") == {"mtp"}
 
 
 def test_a_block_drafter_is_recorded_at_each_depth(tmp_path, undrawn):
