@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from harness.engine import FINAL, Model
 from harness.errors import IncompatibleError, UserError
-from strategies.dflash.network import Architecture, Sight
+from strategies.dflash.network import BlockArchitecture, Sight
 from strategies.layout import rope_parameters
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ def _layout(path: str, config: Mapping[str, Any]) -> str:
     )
 
 
-def architecture(config: Mapping[str, Any], inputs: int) -> Architecture:
+def architecture(config: Mapping[str, Any], inputs: int) -> BlockArchitecture:
     heads, gemma = config["num_attention_heads"], config.get("layout") == GEMMA
     # LlamaConfig wants the heads to divide the hidden size even when `head_dim` is given, so they follow.
     llama = LlamaConfig(
@@ -159,7 +159,7 @@ def architecture(config: Mapping[str, Any], inputs: int) -> Architecture:
     if heads % llama.num_key_value_heads or (convolution and llama.hidden_size % convolution[1]):
         raise ValueError("its heads or channels don't divide into their groups")
     shared = config.get("attention_k_eq_v", False)
-    return Architecture(llama, inputs, _sights(config), convolution, gemma, shared)
+    return BlockArchitecture(llama, inputs, _sights(config), convolution, gemma, shared)
 
 
 def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:

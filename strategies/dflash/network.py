@@ -1,4 +1,4 @@
-"""The backbone of a block drafter, named as in its checkpoints. Training and decoding differ in `Attend`."""
+"""A block drafter's backbone, named as in checkpoints. Training and decoding differ in `BlockAttend`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Sight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class BlockArchitecture:
     llama: Any  # a LlamaConfig: sizes, biases, activation and RoPE
     inputs: int  # the width of all the taps together
     sights: tuple[Sight, ...]  # by layer
@@ -39,15 +39,15 @@ class Architecture:
         return LlamaRMSNorm(size or self.llama.hidden_size, self.llama.rms_norm_eps)
 
 
-class Attend(Protocol):
+class BlockAttend(Protocol):
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Rotate q and k, and attend to the context and the block. All are [blocks, rows, heads, d]."""
 
 
-class Attention(nn.Module):
+class BlockAttention(nn.Module):
     """The context and the block get their keys and values from the same weights."""
 
-    def __init__(self, spec: Architecture) -> None:
+    def __init__(self, spec: BlockArchitecture) -> None:
         super().__init__()
         llama, self.spec = spec.llama, spec
         hidden, bias = llama.hidden_size, llama.attention_bias
@@ -64,7 +64,7 @@ class Attention(nn.Module):
             v = F.rms_norm(v, v.shape[-1:], eps=self.spec.llama.rms_norm_eps)
         return self.k_norm(k), v
 
-    def forward(self, x: Tensor, layer: int, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, layer: int, attend: BlockAttend) -> Tensor:
         q = self.q_norm(self._heads(self.q_proj(x)))
         return self.o_proj(attend(layer, q, *self.keys_values(x)).flatten(2))
 
@@ -94,29 +94,29 @@ def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
     return (earlier.mT * kernels).sum(2)
 
 
-class Layer(nn.Module):
+class BlockLayer(nn.Module):
     """Qwen3's decoder layer, in two halves. Rows meet only in the first, unless there is a convolution."""
 
-    def __init__(self, spec: Architecture, index: int) -> None:
+    def __init__(self, spec: BlockArchitecture, index: int) -> None:
         super().__init__()
         self.index = index
-        self.input_layernorm, self.self_attn = spec.norm(), Attention(spec)
+        self.input_layernorm, self.self_attn = spec.norm(), BlockAttention(spec)
         self.post_attention_layernorm, self.mlp = spec.norm(), LlamaMLP(spec.llama)
 
-    def mix(self, z: Tensor, attend: Attend) -> Tensor:
+    def mix(self, z: Tensor, attend: BlockAttend) -> Tensor:
         return z + self.self_attn(self.input_layernorm(z), self.index, attend)
 
     def feed(self, z: Tensor) -> Tensor:
         return z + self.mlp(self.post_attention_layernorm(z))
 
 
-class ConvolvedLayer(Layer):
-    def __init__(self, spec: Architecture, index: int) -> None:
+class ConvolvedLayer(BlockLayer):
+    def __init__(self, spec: BlockArchitecture, index: int) -> None:
         super().__init__(spec, index)
         sizes: Any = spec.convolution
         self.attention_conv, self.mlp_conv = (Convolution(spec.llama.hidden_size, *sizes) for _ in range(2))
 
-    def mix(self, z: Tensor, attend: Attend) -> Tensor:
+    def mix(self, z: Tensor, attend: BlockAttend) -> Tensor:
         x = self.input_layernorm(z)
         return z + self.attention_conv(x, lambda mixed: self.self_attn(mixed, self.index, attend))
 
@@ -124,15 +124,15 @@ class ConvolvedLayer(Layer):
         return z + self.mlp_conv(self.post_attention_layernorm(z), self.mlp)
 
 
-class GemmaLayer(Layer):
+class GemmaLayer(BlockLayer):
     """It norms what each sublayer gives too, so its `post_attention_layernorm` has another place."""
 
-    def __init__(self, spec: Architecture, index: int) -> None:
+    def __init__(self, spec: BlockArchitecture, index: int) -> None:
         super().__init__(spec, index)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
         self.layer_scalar = nn.Parameter(torch.ones(1))
 
-    def mix(self, z: Tensor, attend: Attend) -> Tensor:
+    def mix(self, z: Tensor, attend: BlockAttend) -> Tensor:
         return z + self.post_attention_layernorm(self.self_attn(self.input_layernorm(z), self.index, attend))
 
     def feed(self, z: Tensor) -> Tensor:
@@ -140,14 +140,14 @@ class GemmaLayer(Layer):
         return (z + change) * self.layer_scalar
 
 
-class Network(nn.Module):
+class Backbone(nn.Module):
     """Everything between the embedding and the output head, both of which may be the target's."""
 
-    def __init__(self, spec: Architecture) -> None:
+    def __init__(self, spec: BlockArchitecture) -> None:
         super().__init__()
         self.spec = spec
         self.fc, self.hidden_norm = nn.Linear(spec.inputs, spec.llama.hidden_size, bias=False), spec.norm()
-        kind = GemmaLayer if spec.gemma else ConvolvedLayer if spec.convolution else Layer
+        kind = GemmaLayer if spec.gemma else ConvolvedLayer if spec.convolution else BlockLayer
         self.layers: Any = nn.ModuleList(kind(spec, index) for index in range(len(spec.sights)))
         self.norm = spec.norm()
         with torch.device("cpu"):  # Its frequencies are in no checkpoint, so they can't be left on `meta`.
@@ -158,7 +158,7 @@ class Network(nn.Module):
         state = self.hidden_norm(self.fc(features))
         return (layer.self_attn.keys_values(state) for layer in self.layers)
 
-    def forward(self, z: Tensor, attend: Attend) -> Tensor:
+    def forward(self, z: Tensor, attend: BlockAttend) -> Tensor:
         """From the rows' embeddings [blocks, rows, H] to what the output head reads."""
         for layer in self.layers:
             z = layer.feed(layer.mix(z, attend))

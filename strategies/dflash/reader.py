@@ -16,7 +16,7 @@ from harness.errors import IncompatibleError, UserError
 from harness.sources import locate
 from strategies.dflash.config import DFLASH2, GEMMA, KNOWN, architecture, choose_taps, flatten, named_taps
 from strategies.dflash.heads import MARKOV_HEADS, ConfidenceHead, Selector
-from strategies.dflash.network import Network
+from strategies.dflash.network import Backbone
 from strategies.fusion import fuse_layers
 from strategies.layout import config_notes, rename, well_formed
 from strategies.vocabulary import borrowed_head, check_size, check_vocabulary, draft_ids
@@ -37,7 +37,7 @@ MASK_FILE = "mask_embedding.pt"
 class Stored(NamedTuple):
     """All of a checkpoint that needs no target."""
 
-    network: Network  # with the file's heads and embedding, under their own names
+    network: Backbone  # with the file's heads and embedding, under their own names
     config: dict[str, Any]
     token_ids: Tensor | None
     notes: list[str]
@@ -45,7 +45,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockCheckpoint:
-    network: Network
+    network: Backbone
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
     token_ids: Tensor | None  # [Vd]: the target's id for each of the head's outputs
@@ -83,7 +83,7 @@ def read_network(path: str) -> Stored:
         if (layers := config["num_hidden_layers"]) > len(tensors):  # before that many are built
             raise ValueError(f"num_hidden_layers is {layers}, and it has {len(tensors)} tensors")
         with torch.device("meta"):
-            network = Network(architecture(config, _size(tensors, "fc", -1) or 1))
+            network = Backbone(architecture(config, _size(tensors, "fc", -1) or 1))
             _add_heads(path, network, config, tensors, token_ids)
         assign(network, tensors, path)
         return Stored(network, config, token_ids, notes)
@@ -127,7 +127,7 @@ def target_embedding(target: Model) -> Callable[[Tensor], Tensor]:
 
 
 def _scaled_embedding(
-    network: Network, config: Mapping[str, Any], target: Model
+    network: Backbone, config: Mapping[str, Any], target: Model
 ) -> Callable[[Tensor], Tensor]:
     """A stored table lacks the scale that the target's applies. A config that states it adds none."""
     own = float(getattr(target.module.get_input_embeddings(), "scalar_embed_scale", 1.0))
@@ -175,7 +175,7 @@ def _global_heads(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> d
 
 
 def _add_heads(
-    path: str, network: Network, config: Mapping[str, Any], tensors: Mapping[str, Tensor], ids: Tensor | None
+    path: str, network: Backbone, config: Mapping[str, Any], tensors: Mapping[str, Tensor], ids: Tensor | None
 ) -> None:
     hidden, rank = config["hidden_size"], config.get("markov_rank", 0)
     vocabulary = config.get("vocab_size") or _size(tensors, "lm_head", 0)

@@ -15,18 +15,18 @@ from harness.engine import Model
 from harness.engine.trainee import Batch
 from harness.errors import UserError
 from strategies.dflash.config import architecture, spaced_taps
-from strategies.dflash.network import Network
+from strategies.dflash.network import Backbone
 from strategies.dflash.reader import target_embedding
-from strategies.dflash.warm_start import CorpusSample, warm_start
+from strategies.dflash.warm_start import RootSample, warm_start
 from strategies.distillation import Depth, Discount, Distillation, InputScale, Weight, plain_tensors
 
 DEFAULT_TAPS = 5
 
 
 class Blocks:
-    """`Attend` for one sequence. The block under position i sees the context up to i, and its own rows."""
+    """Attention in one sequence. The block under position i sees the context up to i, and its own rows."""
 
-    def __init__(self, network: Network, features: Tensor, roots: Tensor, rows: int) -> None:
+    def __init__(self, network: Backbone, features: Tensor, roots: Tensor, rows: int) -> None:
         positions = torch.arange(len(features) + rows, device=roots.device)
         cos, sin = network.rotary(features, positions[None])
         self._angles = torch.stack([cos[0], sin[0]])[:, :, None]
@@ -108,7 +108,7 @@ class DFlashTrainee(Distillation):
             "vocab_size": target.vocab_size,
             "tie_word_embeddings": False,
         }
-        self.network = Network(architecture(self.config, len(self.taps) * target.hidden_size))
+        self.network = Backbone(architecture(self.config, len(self.taps) * target.hidden_size))
         self._scale = InputScale(len(self.taps) * target.hidden_size)
         register_parametrization(self.network.fc, "weight", self._scale)
 
@@ -135,7 +135,7 @@ class DFlashTrainee(Distillation):
             nn.init.zeros_(layer.self_attn.o_proj.weight)
             nn.init.zeros_(layer.mlp.down_proj.weight)
         warm_start(
-            self.network, CorpusSample(features * self._scale.scale, root, next_states), mask, self.depth
+            self.network, RootSample(features * self._scale.scale, root, next_states), mask, self.depth
         )
 
     def states(self, batch: Batch, roots: Tensor, counts: Sequence[int]) -> list[Tensor]:

@@ -23,7 +23,7 @@ DEPTH_SIZE = 0.1  # of the sign of a row's depth in its state, whose channels ar
 CONTEXT, ROOT, MASK = range(3)
 
 
-class CorpusSample(NamedTuple):
+class RootSample(NamedTuple):
     """Positions of the corpus."""
 
     features: Tensor  # [n, taps * H], scaled as `fc` sees them
@@ -31,7 +31,7 @@ class CorpusSample(NamedTuple):
     next_state: Tensor  # [n, H]: the target's final state, which depth 1 should give
 
 
-def warm_start(network: Any, sample: CorpusSample, embedded: Tensor, depth: int) -> None:
+def warm_start(network: Any, sample: RootSample, embedded: Tensor, depth: int) -> None:
     """Even query heads read the root, and odd ones the context. `embedded` [H] is the mask's embedding."""
     llama, attention = network.spec.llama, network.layers[0].self_attn
     hidden, size, heads = llama.hidden_size, llama.head_dim, llama.num_attention_heads
