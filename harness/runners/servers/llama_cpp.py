@@ -17,13 +17,11 @@ RUN = 16  # longer than any n-gram that it looks up by default
 class LlamaCppClient(Client):
     name, ready_path, path = "llama.cpp", "/health", "/completion"
     decided = (
-        "-m",
-        "--model",
-        "-md",
-        "--model-draft",
-        "--spec-draft-model",
-        "--spec-type",
-        "--spec-draft-n-max",
+        *("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "--lora", "--lora-scaled"),
+        *("-md", "--model-draft", "--spec-draft-model", "--spec-draft-hf", "-hfd", "-hfrd"),
+        *("--hf-repo-draft", "--spec-type", "--spec-default", "--spec-draft-n-max"),
+        *("--spec-draft-p-min", "--draft-p-min"),
+        *("--spec-synth-len", "--spec-synth-rates"),  # These make acceptance up.
     )
     bans_eos = True
     _types: str | None = None

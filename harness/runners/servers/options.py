@@ -13,7 +13,7 @@ from harness.config import Cell
 from harness.config.schema import CLOSED, Count, Text, structure
 from harness.errors import UserError
 
-SECRET_FLAG = re.compile(r"--((admin-)?api-key|hf-token)(?![\w-])")
+SECRET_FLAG = re.compile(r"--((admin-)?api-key|hf-token)(?![\w-])|(?<![\w-])-hft\b")
 STARTING_KEYS = ("args", "converter", "gguf", "draft_gguf")
 
 

@@ -13,7 +13,10 @@ from harness.runners.servers.runner import ServerRunner
 
 class VLLMClient(Client):
     name, ready_path, path = "vllm", "/health", "/v1/completions"
-    decided = ("--model", "--dtype", "--revision", "--speculative-config", "-sc", "--config")
+    decided = (
+        *("--model", "--dtype", "--revision", "--config", "--speculative-config", "-sc"),
+        *("--spec-method", "--spec-model", "--spec-tokens"),
+    )
 
     @classmethod
     def measuring_flags(cls, cell: Cell, argv: Sequence[str]) -> list[str]:
@@ -58,24 +61,19 @@ class VLLMClient(Client):
             reply.drafted, reply.accepted = counts["num_draft_tokens"], counts["num_accepted_draft_tokens"]
             reply.drafting_rounds, reply.longest = counts["num_spec_steps"], counts["num_spec_tokens"]
             # It lists only the rounds that had a draft, so they can be placed only if there were no others.
-            steps = list(
-                zip(*(counts.get(f"per_step_{n}") or () for n in ("drafted", "accepted")), strict=True)
-            )
-            if 1 + sum(accepted + 1 for _, accepted in steps) >= len(reply.ids) and len(steps) + 1 >= len(
-                reply.arrivals
-            ):
-                reply.steps = steps
+            drafted, accepted = (counts.get(f"per_step_{name}") or () for name in ("drafted", "accepted"))
+            passes = 1 + len(accepted)
+            if passes + sum(accepted) >= len(reply.ids) and passes >= len(reply.arrivals):
+                reply.steps = list(zip(drafted, accepted, strict=True))
         return reply
 
     def score(self, ids: Sequence[int], start: int) -> list[Row]:
-        body = self.body(Request("score", ids[:-1], 1), Sampling()) | {
-            "stream": False,
-            "stream_options": None,
-        }
+        body = self.body(Request("score", ids[:-1], 1), Sampling())
+        body |= {"stream": False, "stream_options": None}
         body |= {"logprobs": LIKELIEST, "return_tokens_as_token_ids": True}
-        (choice,) = self.post(body | ({"prompt_logprobs": LIKELIEST} if start < len(ids) - 1 else {}))[
-            "choices"
-        ]
+        if start < len(ids) - 1:
+            body["prompt_logprobs"] = LIKELIEST
+        (choice,) = self.post(body)["choices"]
         given = (choice.get("prompt_logprobs") or [])[start:]
         rows = [{int(token): each["logprob"] for token, each in row.items()} for row in given]
         (last,) = choice["logprobs"]["top_logprobs"]

@@ -208,6 +208,7 @@ def test_the_api_key_is_sent_and_never_stored(run, stand_ins, out, monkeypatch, 
     ("line", "message"),
     [
         ("runner.args=[--api_key,hush]", "would be stored"),
+        ("runner.args=[-hft,hush]", "would be stored"),
         ("runner.url=http://me:hush@127.0.0.1:1", "no password"),
         ("runner.api_key_env=hush", "name of an environment variable"),
         ("runner.args=[--speculative-config.method,ngram]", "would overrule"),
