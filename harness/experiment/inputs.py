@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -43,11 +44,17 @@ class Inputs:
         for part in (cell.runner, cell.strategy, cell.tree):
             if part and part.target:
                 if repr(part) not in self._code:
-                    self._code[repr(part)] = provenance.plugin_code(part.target, part.options)
+                    self._code[repr(part)] = _code(part.target, part.options)
                 code.append(self._code[repr(part)])
-        if program := cell.runner.options.get("executable"):
-            code.append(provenance.installed_at(str(program)))
         return digest(cell.identity, self.workload(cell).digest, self.weights(cell), code, self._machine)
+
+
+def _code(target: str, options: Mapping[str, Any]) -> str:
+    """A server's program counts by when it was installed. Its converter doesn't, as it runs only once."""
+    if not target.startswith("harness.runners.servers."):
+        return provenance.plugin_code(target, options)
+    program = provenance.installed_at(str(options.get("executable") or ""))
+    return provenance.plugin_code(target, {**options, "converter": None}) + program
 
 
 def reads_answers(cell: Cell) -> bool:

@@ -1,6 +1,7 @@
 """The vLLM and SGLang runners, and all that servers share, against stand-ins."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from harness.config.composer import Composer, quote
 from harness.config.sweep import expand
 from harness.errors import UserError
 from harness.experiment.dry_run import dry_run
+from harness.experiment.inputs import Inputs
 from harness.export.__main__ import main as export
 from tests.experiment.servers.stand_in import EOS, TIE_AT, decode
 
@@ -34,7 +36,7 @@ def prompts_sent(stand_ins):
 
 
 @BOTH
-@pytest.mark.parametrize("merge", [1, 3])
+@pytest.mark.parametrize("merge", [pytest.param(1, marks=slow), 3])
 def test_tokens_and_rounds_are_the_servers_own(run, stand_ins, runner, merge):
     results = run(
         f"-m runner={runner} strategy=draft,ngram {LONGER}", *stand_ins.keys(f"--test-merge {merge}")
@@ -268,3 +270,25 @@ def test_files_are_converted_once(run, stand_ins, tmp_path):
     assert "did not start" in run(line, key).summary["reason"][0]
     assert "did not start" in run(line).summary["reason"][0]
     assert [file.read_text() for file in tmp_path.rglob("*.gguf")] == ["whole"]
+
+
+def test_a_resumed_sweep_notices_a_new_program_or_file_but_not_the_converter(argv, tmp_path):
+    """As llama.cpp's does, this converter has imports that cannot be followed."""
+    program, file, converter = (tmp_path / name for name in ("server", "model.gguf", "convert.py"))
+    converter.write_text("import sys\nsys.path.append('elsewhere')\nimport not_installed")
+    program.touch(0o755)
+    file.write_text("old")
+    keys = {"executable": program, "gguf": file, "converter": converter}
+    sweep = expand(
+        Composer(argv("runner=llama_cpp", *(f"runner.{k}={quote(str(v))}" for k, v in keys.items())))
+    )
+
+    def fingerprint():
+        return Inputs(sweep).fingerprint(sweep.cells[0])
+
+    first = fingerprint()
+    assert fingerprint() == first
+    os.utime(program, (0, 0))
+    upgraded = fingerprint()
+    file.write_text("new")
+    assert len({first, upgraded, fingerprint()}) == 3
