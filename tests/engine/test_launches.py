@@ -10,6 +10,7 @@ from spec_kernels import Backend
 from strategies.draft import DraftModel
 from strategies.ngram import NGram
 from tests.engine.launches import as_on_a_gpu, eagle3, launches
+from tests.hybrids import ROPE, hybrid_model
 from tests.tiny import TARGET, random_model
 
 triton = pytest.importorskip("triton")
@@ -86,12 +87,40 @@ def test_nothing_compiles_after_the_warm_up(variants, tmp_path, strategy, shape,
     path = random_model(tmp_path, "mixtral" if strategy == "draft" else "llama", **sizes)
     target = load_model(TARGET if strategy == "eagle3" else path, "float32", "cpu", "triton")
     drafter = {"ngram": NGram, "draft": partial(DraftModel, path=path), "eagle3": eagle3}[strategy](target)
-    engine = Engine(target, drafter, shape, sampling, batch_size=2, max_length=400)
+    done = run_warm(Engine(target, drafter, shape, sampling, batch_size=2, max_length=400), variants)
+    assert strategy != "ngram" or len({r.drafted for each in done for r in each.rounds}) > 1
+
+
+ALIGNED = {
+    "qwen3_5_text": {
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "rope_parameters": ROPE | {"partial_rotary_factor": 0.375},
+    },
+    "kimi_linear": {"head_dim": ..., "linear_head_dim": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+    | {"v_head_dim": 16},
+    "nemotron_h": {"mamba_num_heads": 16, "mamba_head_dim": 16, "ssm_state_size": 16},
+    "lfm2": {},
+}
+
+
+@pytest.mark.parametrize("strategy", ["draft", pytest.param("ngram", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ALIGNED)
+def test_nothing_compiles_after_a_hybrids_warm_up(variants, tmp_path, kind, strategy):
+    path = hybrid_model(tmp_path, kind, **{"head_dim": 16, "max_position_embeddings": 512} | ALIGNED[kind])
+    target = load_model(path, "float32", "cpu", "triton")
+    drafter = DraftModel(target, path) if strategy == "draft" else NGram(target)
+    run_warm(Engine(target, drafter, shapes.sparse(3, 6), batch_size=2, max_length=400), variants)
+    assert {"_tree_conv_kernel", "_keep_conv_kernel"} <= {name for name, _ in variants}
+
+
+def run_warm(engine, variants):
+    """Prompts of many lengths after the warm-up, which must need no new variant."""
     engine.warm_up(Request("warm", [1, 2, 3], 8))
     warm = set(variants)
     torch.manual_seed(0)
     prompts = [torch.randint(256, (size,)).tolist() for size in (1, 2, 16, 33, 380)]
     done = list(engine.generate(Request(str(len(each)), each, 12, ignore_eos=True) for each in prompts))
-    assert strategy != "ngram" or len({r.drafted for each in done for r in each.rounds}) > 1
     assert len(warm) > 8
     assert variants - warm == set()
+    return done

@@ -193,3 +193,29 @@ def test_trees_and_chains_longer_than_a_chunk(kind, backend):
     case = Case(kind, backend, chain(nodes))
     case.check_pass(0, nodes, fold=nodes)
     case.check_states([nodes - 1] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Conv(4, True, channels=6144),
+        Scan(True, key_heads=2, heads=4, keys=128, values=128),
+        Scan(True, by_channel=True, key_heads=2, keys=128, values=128),
+        Scan(False, heads=4, keys=128, values=64),
+    ],
+    ids=["conv", "delta", "kimi", "mamba2"],
+)
+def test_heads_of_real_sizes(kind, backend):
+    """Aligned loads compile to other code, and several programs share each head's records."""
+    if backend.uses_triton and backend.device.type == "cpu":
+        pytest.skip("The interpreter is too slow, and runs one program at a time.")
+    parents = [[-1, *(max(0, node - step) for node in range(1, 40))] for step in (1, 3)]
+    case = Case(kind, backend, parents)
+    case.check_pass(0, 20)
+    case.check_pass(20, 40)
+    case.keep([[0, 1, 2], [0, 3, 6]], [3, 3])
+    case.check_states([2, 6])
+    case = Case(kind, backend, chain(40))
+    case.check_pass(0, 40, fold=40)
+    case.check_states([39, 39])
