@@ -41,13 +41,13 @@ class Operations(TorchDispatchMode):
 def as_on_a_gpu(layers, kind="llama", **config):
     """A target as wide as the conformance one, whose linear layers are not packed."""
     sizes = {"hidden_size": reference(TARGET).config.hidden_size, "max_position_embeddings": 8192}
-    with tempfile.TemporaryDirectory() as folder, patch("harness.engine.linear._pack"):
+    with tempfile.TemporaryDirectory() as folder, patch("harness.engine.linear.pack"):
         path = random_model(folder, kind, num_hidden_layers=layers, **sizes | config)
         return load_model(path, "float32", "cpu", "torch")
 
 
 def eagle3(target):
-    with patch("harness.engine.linear._pack"):
+    with patch("harness.engine.linear.pack"):
         return Eagle3(target, str(CONFORMANCE / "eagle3"), taps=[1, 4, 6])
 
 

@@ -79,7 +79,7 @@ def models():
     """On a CPU, with plain layers and the twins: what native kernels and NumPy do would escape the trace."""
     with pytest.MonkeyPatch.context() as patch:
         if not ON_GPU:
-            patch.setattr("harness.engine.linear._pack", lambda linear, dtype: None)
+            patch.setattr("harness.engine.linear.pack", lambda *_: None)
             patch.setattr("spec_kernels.host.readable", lambda tensor: False)
         target = load_model(TARGET, dtype="float32", backend="auto" if ON_GPU else "torch")
         yield (

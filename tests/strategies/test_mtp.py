@@ -126,7 +126,7 @@ def test_batches_chunks_and_a_second_turn_equal_a_fresh_request(built, name, cou
 @pytest.mark.parametrize(("name", "count"), [("qwen3.5", 1), slow("deepseek-v3", 2), slow("qwen3-next", 1)])
 def test_a_round_is_captured_whole(built, name, count, monkeypatch):
     if not ON_GPU:  # What native kernels and NumPy do would escape the trace.
-        monkeypatch.setattr("harness.engine.linear._pack", lambda linear, dtype: None)
+        monkeypatch.setattr("harness.engine.linear.pack", lambda *_: None)
         monkeypatch.setattr("spec_kernels.host.readable", lambda tensor: False)
     target = load_model(built(name, count)[0].path, "float32", backend="auto" if ON_GPU else "torch")
     drafter, requests = Mtp(target), [Request("0", PROMPT, 8, ignore_eos=True)]
