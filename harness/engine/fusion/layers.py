@@ -113,11 +113,12 @@ class FoldedBlock(nn.ModuleDict):
 
 
 class FusedExperts(nn.Module):
-    """Gated experts that a CUDA graph can hold. PyTorch's grouped product reads the device on most GPUs."""
+    """Experts that a CUDA graph can hold. PyTorch's grouped product reads the device on most GPUs."""
 
     def __init__(self, original: Any, backend: Backend) -> None:
         super().__init__()
         self.original, self.backend = original, backend
+        self.first = "gate_up_proj" if original.has_gate else "up_proj"
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if host.readable(hidden_states) and not self.backend.uses_triton:
@@ -128,8 +129,9 @@ class FusedExperts(nn.Module):
         """x [T, hidden size]; each token's experts and their weights [T, k]."""
         experts = chosen.flatten()
         rows = x[:, None].expand(*chosen.shape, -1).flatten(0, 1)
-        gated = self.original._apply_gate(self._project("gate_up_proj", rows, experts))
-        outputs = self._project("down_proj", gated, experts).view(*chosen.shape, -1)
+        activate = self.original._apply_gate if self.original.has_gate else self.original.act_fn
+        inner = activate(self._project(self.first, rows, experts))
+        outputs = self._project("down_proj", inner, experts).view(*chosen.shape, -1)
         return (outputs * weights[..., None]).sum(1).to(x.dtype)
 
     def _project(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:

@@ -212,9 +212,10 @@ def _rotary(original: Any, call: Call, backend: Backend) -> nn.Module | None:
 
 def _experts(original: Any, call: Call, backend: Backend) -> nn.Module | None:
     x, chosen, weights = call.args
-    if not (original.has_gate and original.gate_up_proj.dtype == original.down_proj.dtype == x.dtype):
+    fused = FusedExperts(original, backend)
+    if not getattr(original, fused.first).dtype == original.down_proj.dtype == x.dtype:
         return None
-    fused, inputs = FusedExperts(original, backend), (call.ladder()[0], chosen, weights)
+    inputs = call.ladder()[0], chosen, weights
     return fused if agree(fused.mix(*inputs), original(*inputs)) else None
 
 
