@@ -10,6 +10,7 @@ from harness.engine.attention import DryRun
 from harness.errors import IncompatibleError
 
 UNLIMITED = 2**31
+CUT = "The context of {} is limited to"
 POSITIONS = ("max_position_embeddings", "max_target_positions")
 # Arguments by which a layer selects keys. While there are no more keys than it may select, it takes them all.
 # Each has the spellings of that number in a config, as factors.
@@ -43,7 +44,11 @@ def exact_limit(config: Any, run: DryRun | None, path: str) -> tuple[int, list[s
     if not cuts:
         return limit, []
     length, cause = min(cuts)
-    return length, [f"The context of {path} is limited to {length} tokens by {cause}."]
+    return length, [f"{CUT.format(path)} {length} tokens by {cause}."]
+
+
+def is_cut_of(path: str, note: str) -> bool:
+    return note.startswith(CUT.format(path))
 
 
 def _rope_cuts(config: Any) -> Iterator[tuple[int | None, str]]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from harness.config import Cell
 from harness.engine import Completion, Request
+from harness.engine.context import is_cut_of
 from harness.engine.scheduler import FollowUp, shared_length
 from harness.errors import IncompatibleError
 from harness.workloads import Conversation, Prompter, Workload
@@ -29,6 +30,8 @@ class Target(Protocol):
     def context_limit(self) -> int: ...
     @property
     def eos_ids(self) -> Collection[int]: ...
+    @property
+    def notes(self) -> Collection[str]: ...
 
 
 class Prompts:
@@ -65,9 +68,10 @@ class Prompts:
         if self._refused and not self.total:
             raise IncompatibleError(next(iter(self._refused.values())))
         if not self.conversations:
+            cut = "".join(f" {note}" for note in target.notes if is_cut_of(target.path, note))
             raise IncompatibleError(
                 f"Every prompt of {workload.name} is too long for the {target.context_limit} positions of "
-                f"{target.path}. Use shorter prompts, or a model with a longer context."
+                f"{target.path}.{cut} Use shorter prompts, or a model with a longer context."
             )
         self.count = sum(self._turns.values())
 
