@@ -16,6 +16,7 @@ from harness.engine import FINAL, Engine, Request, Sampling, load_model, shapes
 from harness.errors import IncompatibleError
 from harness.experiment.lossless import witness
 from strategies.draft import DraftModel
+from tests.hybrids import decay_slowly
 from tests.tiny import SIZES, save
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -64,12 +65,14 @@ LATENT = [
 ]
 # What the patterns can't guess, and the layers of published models that a default config leaves out.
 EXCEPTIONS = {
+    "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": PLAIN_ROPE | {"mrope_section": [1, 1, 2]}}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
     },
     "dots3_note_text": {f"swa_{key}": 8 for key in LATENT} | {"swa_head_dim": 16, "use_dsa": True},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "kolibri1_1": {
         "head_dim": 16,
         "index_num_heads": 2,
@@ -118,17 +121,20 @@ def outcome(kind, folder, **changes):
         taps = ""
     except IncompatibleError:
         taps = ", with no hidden states for a drafter"
-    if model.context_limit == POSITIONS:
+    if model.context_limit >= POSITIONS:
         return f"Exact{taps}"
     return "Cut by " + re.search(r"tokens by (.+)\.$", model.notes[0])[1] + taps
 
 
 def _decode_to_the_limit(model, own):
     """One request crosses every window as it decodes, and the other in its prefill."""
-    limit = model.context_limit
+    limit = (
+        min(model.context_limit, POSITIONS) if model.footprints else model.context_limit
+    )  # Some have none.
     assert BUDGET <= limit <= POSITIONS
     prompts = [list(range(20, 26)), list(range(30, 30 + limit - 8))]
-    requests = [Request(str(len(prompt)), prompt, limit, ignore_eos=True) for prompt in prompts]
+    spare = limit == model.context_limit  # Then the engine must stop there by itself.
+    requests = [Request(str(len(p)), p, limit - len(p) + spare, ignore_eos=True) for p in prompts]
     drafter = DraftModel(model, model.path)
     engine = Engine(model, drafter, shapes.paths(paths=TREE), batch_size=2, max_length=limit)
     for completion in engine.generate(requests):
@@ -158,6 +164,7 @@ def small_model(config):
         for parameter in module.parameters():
             if parameter.ndim == 1 or not parameter.any():  # They start at values that would hide a mistake.
                 parameter += 0.2 * torch.randn_like(parameter)
+    decay_slowly(module)
     return module.eval()
 
 

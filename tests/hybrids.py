@@ -82,6 +82,18 @@ def hybrid_model(folder, kind="qwen3_5_text", dtype=torch.float32, noise=0.0, **
 @torch.no_grad()
 def remember(module):
     """Draws weights under which every layer matters, and a state decays slowly."""
+    for parameter in module.parameters():
+        if parameter is module.get_input_embeddings().weight:
+            parameter.normal_()
+        elif parameter.ndim > 1:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        else:
+            parameter += 0.2 * torch.randn_like(parameter)
+    decay_slowly(module)
+
+
+@torch.no_grad()
+def decay_slowly(module):
     for name, parameter in module.named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(0.01, 0.3).log_()
@@ -89,9 +101,3 @@ def remember(module):
             parameter.uniform_(-1, 0)
         elif name.endswith(".D"):
             parameter.uniform_(0.2, 0.6)
-        elif parameter is module.get_input_embeddings().weight:
-            parameter.normal_()
-        elif parameter.ndim > 1:
-            parameter.normal_(std=parameter.shape[-1] ** -0.5)
-        else:
-            parameter += 0.2 * torch.randn_like(parameter)

@@ -63,6 +63,7 @@ class KVCache(LayerState):
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
+        self.capacity = capacity
         counts = Counter((g.heads, size) for g in layers.values() for size in (g.key_size, g.value_size))
         # Zeros, because a masked entry is still multiplied by its zero weight and must be finite.
         self._blocks = {

@@ -6,7 +6,7 @@ own passes each calls its original. The signatures here follow transformers', wh
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
 from harness.engine.attention import DryRun, Step
-from harness.engine.recurrent import Convolutions, Recurrence, Scans
+from harness.engine.recurrent import Convolutions, Part, Recurrence, Scans
 
 
 class UnsupportedLayerError(Exception):
@@ -130,6 +130,12 @@ def serving(step: Step | DryRun) -> Iterator[None]:
         yield
     finally:
         _CURRENT.reset(token)
+
+
+def unwrapped_scans(module: nn.Module, parts: Collection[Part]) -> list[int]:
+    """The layers that have a decay and ran no scan of ours. Weights that forget fast would hide that."""
+    decaying = {getattr(mixer, "layer_idx", -1) for mixer in module.modules() if hasattr(mixer, "A_log")}
+    return sorted(layer for layer in decaying if layer >= 0 and (layer, Scans) not in parts)
 
 
 def _enter(mixer: nn.Module, _args: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.engine.attention import chain_layout
+from harness.engine.mixers import unwrapped_scans
 from harness.engine.model import Model
 from harness.engine.reference import NOISE_MARGIN, NOISE_PASSES
 from harness.engine.tree import ancestry
@@ -52,6 +53,8 @@ class Probe:
             raise cannot_roll_back(
                 model.path, "some of its layers use neither transformers' attention interface nor its scans"
             )
+        if layers := unwrapped_scans(model.module, model.footprints):
+            raise cannot_roll_back(model.path, f"its layer {layers[0]} has a scan that we don't know")
         if model.attention_calls > len(model.geometry):
             raise cannot_roll_back(model.path, "some of its layers attend more than once in a pass")
         if not self._counts_from_zero:  # as RoBERTa, whose error 16-bit rounding can hide

@@ -39,6 +39,7 @@ def test_every_architecture_is_exact_cut_or_refused(tmp_path, kind):
         ("phimoe", {}, "Cut by attention chunks or a sliding window"),
         ("llama", {"sliding_window": 16}, "Cut by a sliding window that only its own cache"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "Exact"),
+        ("qwen4_text", {}, "Cut by its sparse attention (indexer_budget)"),
         ("doge", {}, "Refused"),
         ("diffllama", {}, "Refused"),
     ],

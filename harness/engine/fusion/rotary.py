@@ -41,11 +41,10 @@ class RotaryTable(nn.Module):
             return self.original(x, position_ids, *args, **kwargs)
         tables, kind = self._tables.setdefault(cache, {}), (*args, *kwargs.values())
         if kind not in tables:
-            keys, _ = next(iter(cache.layers.values()))
             # From a copy, because some kinds remember their longest pass.
             tables[kind] = _tabulate(
                 lambda rows: torch.cat(deepcopy(self.original)(x.float(), rows[None], *args, **kwargs)),
-                torch.arange(keys.shape[2], device=x.device),
+                torch.arange(cache.capacity, device=x.device),
             ).to(x.dtype)
         cos, sin = tables[kind].index_select(1, position_ids.flatten()).unflatten(1, position_ids.shape)
         return cos, sin
