@@ -1,5 +1,6 @@
 """The sections that are sweeps. A sample is one prompt."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -101,7 +102,7 @@ def _sweep(
     ]
     results = sweeps.sweep(overrides, *parts, strict=options.backend == "triton")
     cells = results.summary[results.summary["status"] == "ok"]
-    cells = cells.set_index("cell").assign(case=[_case(cell) for _, cell in cells.iterrows()])
+    cells = cells.set_index("cell").assign(case=[_case(cell) for cell in cells.itertuples()])
     rounds = results.rounds.groupby(["prompt_id", results.rounds["cell"].map(cells["case"])])
     seconds, tokens, counts = (
         column.unstack().reindex(columns=cells["case"])
@@ -137,9 +138,9 @@ def _sweep(
 
 def _case(cell: Any) -> str:
     if cell.runner == "transformers":
-        return f"transformers {MODES[cell.strategy]}, {cell['dtype']}"
+        return f"transformers {MODES[cell.strategy]}, {cell.dtype}"
     if cell.strategy == BASELINE:
         return BASELINE
     tree = "chain of" if cell.tree == "chain" else f"{cell.tree} {cell.nodes:.0f}, depth"
-    name = f"{copy} self-draft" if (copy := str(cell.get("strategy.quantize"))) in SCHEMES else cell.strategy
+    name = f"{copy} self-draft" if (copy := json.loads(cell.options).get("quantize")) else cell.strategy
     return f"{name}, {tree} {cell.draft_length:.0f}"

@@ -108,7 +108,8 @@ def _answers(target: Model, count: int, tokens: int) -> list[tuple[list[int], in
     """Each prompt with its answer, and where that starts."""
     config = DatasetConfig(limit=count, turns=1)
     prompter = Prompter(target.tokenizer, config)
-    requests = [Request(c.id, prompter.encode(c), tokens) for c in load_workload(config).conversations]
+    conversations = load_workload(config).conversations
+    requests = [Request(each.prompt_id, prompter.encode(each), tokens) for each in conversations]
     longest = max(len(request.prompt_ids) for request in requests)
     engine = Engine(target, max_length=longest + tokens, batch_size=len(requests), graphs=False)
     return [([*c.request.prompt_ids, *c.output_ids], c.prompt_tokens) for c in engine.generate(requests)]
