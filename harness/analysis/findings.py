@@ -88,6 +88,7 @@ def warnings(results: Frames) -> list[str]:
     return [
         *_faults(results, cells),
         *_grouped(cells, "failed", "Failed"),
+        *_shortfalls(results, cells),
         *_doubts(cells[cells["status"] == "ok"]),
     ]
 
@@ -124,6 +125,24 @@ def _faults(results: Frames, cells: pd.DataFrame) -> Iterator[str]:
 def _divergence(row: Any) -> str:
     gap = f", at a logit gap of {row.logit_gap:.3g}" if pd.notna(row.logit_gap) else ""
     return f"Prompt {row.prompt_id}, turn {row.turn}, leaves the baseline at position {row.position}{gap}."
+
+
+def _shortfalls(results: Frames, cells: pd.DataFrame) -> Iterator[str]:
+    by_name = cells.set_index("cell")
+    for row in results.runners.query("accepts_less").itertuples():
+        own, reference = by_name.loc[row.cell], by_name.loc[row.reference]
+        if pd.isna(own["drafter"]):
+            cause = f"{row.runner} has its own way to make such drafts."
+        elif own["temperature"]:
+            cause = f"{row.runner} may draw or verify drafts by another rule."
+        elif own["dtype"] != reference["dtype"]:
+            cause = f"Give both one model.dtype. If it stays, {row.runner} is misconfigured or has a bug."
+        else:
+            cause = f"With the same drafter, {row.runner} is misconfigured or has a bug."
+        yield (
+            f"{own['name']} accepts less than on {row.reference_runner}: {own['accepted_length']:.2f} "
+            f"against {reference['accepted_length']:.2f} tokens a round. {cause}"
+        )
 
 
 def _doubts(cells: pd.DataFrame) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import pandas as pd
 
 from harness.analysis import acceptance, learning, metrics, ranking, store
+from harness.analysis.across_runners import across_runners
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
 from harness.errors import UserError
@@ -45,6 +46,10 @@ class Frames:
     def nodes(self) -> pd.DataFrame:
         return self._named(acceptance.by_node(self.summary, self.rounds))
 
+    @cached_property
+    def runners(self) -> pd.DataFrame:
+        return self._named(across_runners(self.summary, self.conversations, self.requests))
+
     def select(self, **wanted: Any) -> Self:
         """The cells whose summary has these values, ranked anew: `select(tree=["chain", "kary"], seed=0)`."""
         summary = self.summary
@@ -65,16 +70,16 @@ class Frames:
         return self.select(cell=ranked.drop_duplicates(["setting", "strategy"])["cell"])
 
     def compare(self, first: str, second: str, metric: str = "speedup") -> Interval:
-        """The first cell's speed-up over the second's. They cannot be told apart if the interval holds 1."""
-        if metric not in metrics.SPEEDUPS:
-            raise UserError(f"Cannot compare by {metric!r}. Choose from: {', '.join(metrics.SPEEDUPS)}.")
+        """The first cell's metric over the second's. They cannot be told apart if the interval holds 1."""
+        if metric not in ranking.COMPARABLE:
+            raise UserError(f"Cannot compare by {metric!r}. Choose from: {', '.join(ranking.COMPARABLE)}.")
         totals = dict(iter(self.conversations.groupby("cell")))
         for cell in (first, second):
             if cell not in totals:
                 raise UserError(f"No measured cell is named {cell!r}. Choose from: {', '.join(totals)}.")
         if self.summary.set_index("cell").loc[[first, second], "dataset_hash"].nunique() > 1:
             raise UserError(f"{first} and {second} ran on different prompts. Compare cells of one dataset.")
-        return ranking.speedup_ratio(totals[first], totals[second], metric)
+        return ranking.ratio(metric, totals[first], totals[second])
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         names = self.summary[["cell", "strategy", "label"]]

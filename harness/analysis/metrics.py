@@ -12,8 +12,12 @@ REQUEST = ["cell", "prompt_id", "turn", "repeat"]
 PHASES = ("draft", "target", "verify", "cache", "host")
 # The tokens and the seconds that each is a ratio of.
 SPEEDUPS = {"speedup": ("tokens", "s"), "end_to_end_speedup": ("output_tokens", "total_s")}
+ACCEPTANCE = {
+    "acceptance_rate": ("counted_accepted", "counted_depth"),
+    "accepted_length": ("tokens", "rounds"),
+}
 BOUNDED = ("", "_low", "_high")
-ESTIMATES = [metric + end for metric in ("acceptance_rate", "accepted_length", *SPEEDUPS) for end in BOUNDED]
+ESTIMATES = [metric + end for metric in (*ACCEPTANCE, *SPEEDUPS) for end in BOUNDED]
 # The fewest independent samples that give a speed-up an interval. A batch's prefills are one sample.
 FEWEST_CONVERSATIONS, FEWEST_ROUNDS, FEWEST_PREFILLS = 3, 5, 2
 

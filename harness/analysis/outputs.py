@@ -86,6 +86,9 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
         "summary": tables.summary_table(results.summary, labels),
         "categories": tables.category_table(results.categories, labels),
     }
+    if len(results.runners):
+        yield "tables/runners.csv", tables.csv_text(results.runners)
+        formatted["runners"] = tables.runner_table(results.runners, labels)
     for name, table in formatted.items():
         yield f"tables/{name}.md", table.markdown()
         yield f"tables/{name}.tex", table.latex()

@@ -41,6 +41,7 @@ def report(results: Frames, images: Mapping[str, Image]) -> str:
         abridged=few is not results,
         featured=set(few.summary["cell"]),
         phases=PHASES,
+        runners=tables.runner_table(results.runners, {cell.cell: cell.name for cell in measured}),
         categories=list(results.categories.itertuples()),
         divergences=list(results.divergences.sort_values("tie", kind="stable").itertuples()),
         trees=[

@@ -1,7 +1,7 @@
 """Tables as CSV, Markdown and LaTeX. Whatever a user wrote stays text in each."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -124,5 +124,19 @@ def category_table(categories: pd.DataFrame, labels: Mapping[str, str]) -> Table
     return Table(header, rows, text_columns=2)
 
 
-def _estimates(row: Any) -> list[str]:
-    return [f"{number(getattr(row, metric))} {bounds(row, metric)}".strip() for metric in ESTIMATED]
+def runner_table(runners: pd.DataFrame, labels: Mapping[str, str]) -> Table:
+    header = ["Cell", "Against", "Accepted length, ratio", "Tokens/s, ratio", "Same output"]
+    rows = [
+        [
+            labels[row.cell],
+            row.reference_runner,
+            *_estimates(row, ("accepted_length_ratio", "tokens_per_s_ratio")),
+            number(row.same_output, ".0%"),
+        ]
+        for row in runners.itertuples()
+    ]
+    return Table(header, rows, text_columns=2)
+
+
+def _estimates(row: Any, metrics: Iterable[str] = ESTIMATED) -> list[str]:
+    return [f"{number(getattr(row, metric))} {bounds(row, metric)}".strip() for metric in metrics]

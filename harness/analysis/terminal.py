@@ -1,6 +1,7 @@
 """A run's summary in the terminal. It fits 80 columns."""
 
 import io
+from dataclasses import replace
 
 import pandas as pd
 from rich.console import Console, RenderableType
@@ -9,9 +10,9 @@ from rich.text import Text
 from harness.analysis import plan_text
 from harness.analysis.findings import findings, notes, warnings
 from harness.analysis.frames import Frames
-from harness.analysis.labels import without
+from harness.analysis.labels import full_labels, without
 from harness.analysis.plan import Plan
-from harness.analysis.tables import MISSING, Table, bounds, number, one_line, verdict
+from harness.analysis.tables import MISSING, Table, bounds, number, one_line, runner_table, verdict
 
 WIDE = 94  # columns, from which both speed-ups have their intervals
 _MARKS = {"fastest": "*", "tied": "~"}
@@ -38,6 +39,11 @@ def print_summary(results: Frames, console: Console | None = None) -> None:
                     one_line(lead), (one_line(finding.headline), "bold"), " ", one_line(finding.detail)
                 )
             )
+    if len(results.runners):
+        labels = dict(zip(results.summary["cell"], full_labels(results.summary), strict=True))
+        table = runner_table(results.runners, labels)
+        header = [name.lower().replace(", ", "\n").replace("e o", "e\no") for name in table.header]
+        console.print("", replace(table, header=header).terminal(), "")
     if results.summary["standing"].any():
         console.print(Text("* fastest end to end, ~ cannot be told from it; K draft length, N nodes.", "dim"))
     for word, style, lines in (("Warning", "yellow", warnings(results)), ("Note", "dim", notes(results))):

@@ -63,7 +63,7 @@ def test_runners_share_a_table_and_each_has_its_own_finding(results):
         *("baseline", "ngram chain K=4"),
         *("baseline (replay)", "ngram chain K=4 (replay)"),
     ]
-    assert len(re.findall("^─", repr(results), re.MULTILINE)) == 1
+    assert len(re.findall("^─", repr(results), re.MULTILINE)) == 2  # and one for the ratios across runners
     assert [re.findall(r"is fastest|accepts most", each.headline) for each in findings(results)] == [
         ["is fastest"],
         ["accepts most"],
