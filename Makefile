@@ -9,20 +9,24 @@ OLDEST_TORCH ?= 2.11.0
 OLDEST_INSTALLED := $(OLDEST)/.installed-torch-$(OLDEST_TORCH)
 TINY := tests/fixtures/conformance
 
-.PHONY: run test test-slow test-oldest lint regression bench gpu-check
+.PHONY: run test test-slow test-slurm test-oldest lint regression bench gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/python -m harness +experiment=quickstart $(ARGS)
 
 # The models in the tests are tiny, so processes use the cores better than threads do.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
-test test-slow test-oldest: export OMP_NUM_THREADS = 1
+test test-slow test-slurm test-oldest: export OMP_NUM_THREADS = 1
 
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m "slow and not slurm" $(ARGS)
+
+# Needs Slurm's programs (Debian's slurm-wlm), but no running cluster.
+test-slurm: $(INSTALLED)
+	$(BIN)/python -m pytest -q -rs -m slurm tests/experiment/test_slurm.py $(ARGS)
 
 test-oldest: $(OLDEST_INSTALLED)
 	rm -rf results/runs/oldest

@@ -106,11 +106,15 @@ def _launch(
         for job in pending
         if not job.obstacle
     ]
+    if sweep.config.hydra.launcher._target_.endswith(".SlurmLauncher"):
+        from harness.experiment.slurm import watch_the_queue
+
+        watch_the_queue()
     try:
         if tasks:
             composer.launch(sweep.config, tasks, settings.output_dir / "launcher")
     except RuntimeError as error:  # submitit's, for a job that was refused, killed or timed out
-        say(console, f"The launcher stopped waiting: {error}", "red")
+        say(console, f"A job gave no result: {error}", "red")
 
 
 def _manifest(sweep: Sweep, jobs: Sequence["Job"]) -> dict[str, Any]:
