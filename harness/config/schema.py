@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
@@ -109,34 +109,49 @@ class Cell:
         return self.strategy.options.get("path")
 
 
-def structure(kind: type[T], values: Any, prefix: str = "") -> T:
-    """Build a settings dataclass from a config node, naming each wrong key or value under `prefix`."""
+def structure(kind: type[T], values: Any, prefix: str = "", others: Iterable[str] = ()) -> T:
+    """Build a settings dataclass from a config node, naming each wrong key or value under `prefix`.
+
+    `others` are keys that the dataclass does not list, but that a wrong one may have meant.
+    """
     if isinstance(values, DictConfig):
         values = OmegaConf.to_container(values, resolve=True, throw_on_missing=True)
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
-        problems = (_explain(kind, prefix, problem) for problem in error.errors())
+        keys = [*_keys(kind, prefix), *sorted(others)]
+        problems = (_explain(kind, prefix, problem, keys) for problem in error.errors())
         raise UserError("\n".join(problems)) from error
 
 
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    """The message for a key that does not exist; `known` holds the last parts of those that do."""
+def unknown_key(key: str, known: Iterable[str], elsewhere: Sequence[str] = ()) -> str:
+    """The message for a wrong key. `known` has its siblings' last parts, and `elsewhere` whole keys."""
     known = sorted(known)
-    close = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
-    guess = f" Did you mean {close[0]}?" if close else ""
+    names = {whole: whole.rpartition(".")[2] for whole in (*known, *elsewhere)}
+    close = difflib.get_close_matches(key.rpartition(".")[2], list(names.values()), n=1)
+    meant = [whole for whole, name in names.items() if name in close]
+    guess = f" Did you mean {meant[0] if meant[0] in known else ' or '.join(meant)}?" if meant else ""
     remedy = f"The keys here are: {', '.join(known)}." if known else "Remove it: this choice has no keys."
     return f"There is no key {key}.{guess} {remedy}"
 
 
-def _explain(kind: Any, prefix: str, problem: Mapping[str, Any]) -> str:
+def _keys(kind: Any, prefix: str) -> Iterator[str]:
+    """Every key that a user can give, dotted. A plug-in's are in its own file."""
+    hints = get_type_hints(kind)
+    for name in (each.name for each in fields(kind) if each.compare):
+        yield (key := f"{prefix}.{name}".strip("."))
+        if is_dataclass(hints[name]) and hints[name] is not Component:
+            yield from _keys(hints[name], key)
+
+
+def _explain(kind: Any, prefix: str, problem: Mapping[str, Any], keys: Sequence[str]) -> str:
     location = [str(part) for part in problem["loc"]]
     key = ".".join([prefix, *location]).strip(".")
     if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
         for part in location[:-1]:
             kind = get_type_hints(kind).get(part)
         known = [f.name for f in fields(kind) if f.compare] if is_dataclass(kind) else []
-        return unknown_key(key, known)
+        return unknown_key(key, known, keys)
     if problem["type"] == "missing":
         return f"{key} is not set. Add {key}=... to the command."
     if problem["type"] == "value_error":

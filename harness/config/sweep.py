@@ -1,7 +1,7 @@
 """Expands a command line into the distinct cells that it asks for, each with its baseline."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def expand(composer: Composer, extra: Sequence[str] = ()) -> Sweep:
         offered |= keys
         whole = {key: values.pop(key) for key in RUN_KEYS}
         values = {key: value for key, value in values.items() if key not in extra}
-        cell = _normalise(structure(Cell, {**values, "overrides": used}))
+        cell = _normalise(structure(Cell, {**values, "overrides": used}, others=[*keys, *RUN_KEYS]))
         for wanted in (baseline_of(cell), cell):
             cells.setdefault(wanted.identity, wanted)
     _check_keys(composer, typed, offered)
@@ -192,6 +192,7 @@ def _check_keys(composer: Composer, typed: Sequence[Override], offered: set[str]
         if (key := _plug_in_key(override)) and key not in offered:
             group = key.partition(".")[0]
             known = {k.partition(".")[2] for k in offered if k.startswith(f"{group}.")} - {"_target_"}
-            raise UserError(f"{unknown_key(key, known)} Each {group} has its own keys.")
+            others = sorted(offered | {field.name for field in fields(Cell)})
+            raise UserError(f"{unknown_key(key, known, others)} Each {group} has its own keys.")
         if name.startswith("model.drafters.") and name.split(".")[2] not in composer.options("strategy"):
             raise UserError(unknown_key(name, composer.options("strategy")))
