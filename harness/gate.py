@@ -3,13 +3,16 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
 from harness.analysis import load, regression
+from harness.analysis.intervals import Interval
 from harness.analysis.reference import gated_cells, read_reference, write_reference
 from harness.analysis.tables import MISSING, Table, markdown_text, number, one_line
 from harness.errors import UserError
@@ -39,21 +42,28 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m harness.gate",
         description="Compare each cell's acceptance with a reference. Time plays no part.",
-        epilog="Exits 0 on a pass; 1 on a regression, a missing or failed cell, or lost losslessness; "
-        "2 if the two cannot be compared.",
+        epilog="Exits 0 on a pass; 1 on a regression, an inconclusive, missing or failed cell, "
+        "or lost losslessness; 2 if the two cannot be compared.",
     )
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's output_dir")
     parser.add_argument(
         "reference", type=Path, metavar="REFERENCE", help="a folder from --update, or another run"
     )
-    parser.add_argument(
+    test = parser.add_mutually_exclusive_group()
+    test.add_argument(
         "--tolerance", type=float, default=0.02, help="the relative drop allowed (default: 0.02)"
+    )
+    test.add_argument(
+        "--margin",
+        type=float,
+        help="instead, pass only if a paired 95%% interval rules out a drop this large",
     )
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write the result as Markdown")
     parser.add_argument("--update", action="store_true", help="save RUN as REFERENCE/reference.json")
     args = parser.parse_args(argv)
-    if not 0 <= args.tolerance < 1:
-        parser.error(f"--tolerance {args.tolerance:g} is not a fraction below 1. For 2%, give 0.02.")
+    for name in ("tolerance", "margin"):
+        if not 0 <= (value := getattr(args, name) or 0) < 1:
+            parser.error(f"--{name} {value:g} is not a fraction below 1. For 2%, give 0.02.")
     return args
 
 
@@ -67,12 +77,25 @@ def _check(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
     if differences := regression.differences(run, reference):
         remedy = "Run with the reference's settings, or replace the reference with --update."
         return INCOMPARABLE, None, [f"Not comparable with {source}.", *differences, remedy]
-    outcomes = regression.compare(run, reference, args.tolerance)
+    paired = args.margin is not None
+    outcomes = regression.compare(run, reference, args.margin if paired else args.tolerance, paired)
     failures = sum(not outcome.passed for outcome in outcomes)
     verdict = f"FAILED in {failures} of {len(outcomes)} cells" if failures else "Passed"
     noise = " plus sampling noise" if any(cell.setting["temperature"] > 0 for cell in reference) else ""
-    line = f"{verdict} against {source}, allowing a drop of {100 * args.tolerance:g}%{noise}."
-    return FAILED if failures else PASSED, _table(outcomes), [line]
+    rule = f"allowing a drop of {100 * args.tolerance:g}%{noise}"
+    if paired:
+        rule = f"in a paired test against a margin of {100 * args.margin:g}%"
+    lines = [f"{verdict} against {source}, {rule}.", *_explanations(outcomes)]
+    return FAILED if failures else PASSED, _table(outcomes, paired), lines
+
+
+def _explanations(outcomes: Sequence[regression.Comparison]) -> Iterator[str]:
+    for outcome in outcomes:
+        for kind, losses in groupby(outcome.losses, attrgetter("kind")):
+            named = "; ".join(f"{loss.name}, {loss.reference:.2f} to {loss.run:.2f}" for loss in losses)
+            yield f"{outcome.name} lost most accepted length, by {kind}: {named}."
+    if any(outcome.result == "inconclusive" for outcome in outcomes):
+        yield "An inconclusive cell may be on either side of the margin. Add prompts, or widen the margin."
 
 
 def _update(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
@@ -87,7 +110,8 @@ def _update(args: argparse.Namespace) -> tuple[int, Table | None, list[str]]:
     return PASSED, None, [f"Wrote {len(measured)} cells to {path}.", *skipped]
 
 
-def _table(outcomes: Sequence[regression.Comparison]) -> Table:
+def _table(outcomes: Sequence[regression.Comparison], paired: bool) -> Table:
+    header = ["Cell", "Result", "Metric", "Reference", "Run", "95% interval" if paired else "Floor", "Change"]
     rows = []
     for outcome in outcomes:
         if not outcome.changes:
@@ -95,9 +119,12 @@ def _table(outcomes: Sequence[regression.Comparison]) -> Table:
         for index, (metric, change) in enumerate(outcome.changes.items()):
             relative = change.run / change.reference - 1 if change.reference else math.nan
             values = [number(value, ".3f") for value in (change.reference, change.run, max(change.floor, 0))]
+            if paired:
+                _, low, high = change.paired or Interval()
+                values[-1] = MISSING if math.isnan(low) else f"{low - 1:+.1%} to {high - 1:+.1%}"
             cell = ["", ""] if index else [outcome.name, outcome.result]
             rows.append([*cell, metric.partition("_")[2], *values, number(relative, "+.1%")])
-    return Table(["Cell", "Result", "Metric", "Reference", "Run", "Floor", "Change"], rows, text_columns=3)
+    return Table(header, rows, text_columns=3)
 
 
 def _print(table: Table | None, lines: Sequence[str]) -> None:

@@ -188,3 +188,53 @@ def test_adaptive_chains_are_matched_by_their_threshold(tmp_path, run):
     reference = adaptive(tmp_path / "reference", ("eagle3-a", 0.3, 50), ("eagle3-b", 0.7, 90))
     assert verdict(adaptive(run, ("eagle3-a", 0.7, 90), ("eagle3-b", 0.3, 50)), reference) == 0
     assert verdict(adaptive(tmp_path / "other", ("eagle3-a", 0.4, 50), ("eagle3-b", 0.7, 90)), reference) == 1
+
+
+def head(folder, hits):
+    """A conversation for each of `hits`, with that many of its 20 rounds accepting a token."""
+    turns = [
+        turn(f"p{index}", [(2, 1, 2)] * n + [(2, 0, 1)] * (20 - n), category="code" if index < 2 else "chat")
+        for index, n in enumerate(hits)
+    ]
+    return store(folder, "eagle3", turns)
+
+
+@pytest.fixture
+def trained(tmp_path):
+    assert verdict(head(tmp_path / "first", [10] * 12), tmp_path / "trained", "--update") == 0
+    return tmp_path / "trained"
+
+
+def test_a_failure_names_the_categories_and_prompts_that_lost_most(run, trained, tmp_path):
+    assert verdict(head(run, [4, 0, 9, *[11] * 9]), trained, "--markdown", tmp_path / "gate.md") == 1
+    text = (tmp_path / "gate.md").read_text(encoding="utf-8")
+    assert "by category: code, 1.50 to 1.10.\n" in text
+    assert "by prompt: p1, 1.50 to 1.00; p0, 1.50 to 1.20; p2, 1.50 to 1.45.\n" in text
+
+
+@pytest.mark.parametrize(
+    ("hits", "margin", "code", "word"),
+    [
+        ([10] * 12, 0, 0, "Passed"),
+        ([8, 9, 10, 11] * 3, 0.15, 0, "Passed"),
+        ([8, 9, 10, 11] * 3, 0.05, 1, "inconclusive"),
+        ([3, 17] * 6, 0.15, 1, "inconclusive"),
+        ([6, 7] * 6, 0.15, 1, "regression"),
+        ([0] * 12, 0.15, 1, "regression"),
+    ],
+)
+def test_a_margin_passes_noise_but_neither_a_drop_nor_too_little_evidence(
+    run, trained, tmp_path, hits, margin, code, word
+):
+    assert verdict(head(run, hits), trained, "--margin", margin, "--markdown", tmp_path / "gate.md") == code
+    assert word in (tmp_path / "gate.md").read_text(encoding="utf-8")
+
+
+def test_a_reference_without_counts_still_gates_but_not_against_a_margin(run, trained, capsys):
+    content = json.loads((trained / "reference.json").read_text())
+    for measure in content["cells"][0]["measures"].values():
+        del measure["counts"]
+    (trained / "reference.json").write_text(json.dumps(content))
+    assert verdict(head(run, [5] * 12), trained) == 1
+    assert verdict(run, trained, "--margin", 0.1) == 2
+    assert "--update" in capsys.readouterr().err

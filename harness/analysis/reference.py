@@ -4,11 +4,11 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from harness.analysis import metrics, store
 from harness.analysis.labels import full_labels, on_recorded_answers
@@ -16,7 +16,6 @@ from harness.analysis.results import Results, load
 from harness.errors import UserError
 
 FILE = "reference.json"
-RATIOS = {"acceptance_rate": ("counted_accepted", "counted_depth"), "accepted_length": ("tokens", "rounds")}
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,13 @@ class Measure:
     value: float
     variance: float = 0.0  # if rounds were independent
     residuals: tuple[float, ...] = ()  # each conversation's pull on the ratio, in order of prompt id
+    # Each conversation's two sums in that order, as in "3/5 4/7". Format 1 has none.
+    counts: Annotated[str, Field(pattern=r"^(\d+/\d+( |$))*$")] = ""
+
+    @property
+    def sums(self) -> np.ndarray:
+        """[2, conversations]"""
+        return np.array(self.counts.replace("/", " ").split(), float).reshape(-1, 2).T
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class GatedCell:
     design: dict[str, Any]  # cells that agree here, in one setting, are the same cell
     hints: dict[str, Any]  # these only choose among several such cells
     measures: dict[str, Measure]
+    # Each conversation's id and category, in the measures' order. A saved reference leaves them out.
+    prompts: Annotated[tuple[tuple[str, str], ...], Field(exclude=True)] = ()
 
 
 @dataclass(frozen=True)
@@ -80,23 +88,25 @@ def gated_cells(results: Results) -> list[GatedCell]:
             design["tree_threshold"] = cell["tree_threshold"]
         hints = {key: cell[key] for key in ("options", "verify", "seed", "batch_size", "backend", "device")}
         hints |= {"drafter": _digest(cell["drafter"]), "replayed": cell["runner"] == "replay"}
-        prompts = sorted(results.conversations["prompt_id"][results.conversations["cell"] == cell["cell"]])
-        measures = _measures(counts[counts["cell"] == cell["cell"]], prompts, sampled)
+        own = results.conversations[results.conversations["cell"] == cell["cell"]]
+        prompts = tuple(sorted(zip(own["prompt_id"], own["category"], strict=True)))
+        measures = _measures(counts[counts["cell"] == cell["cell"]], [name for name, _ in prompts], sampled)
         described = (name, cell["status"], cell["lossless"], cell["model"], cell["dataset"])
-        cells.append(GatedCell(*described, setting, design, hints, measures))
+        cells.append(GatedCell(*described, setting, design, hints, measures, prompts))
     return cells
 
 
 def _measures(counts: pd.DataFrame, prompts: list[str], sampled: bool) -> dict[str, Measure]:
     measures = {}
-    for name, columns in RATIOS.items():
+    for name, columns in metrics.ACCEPTANCE.items():
         above, below = (counts[column] for column in columns)
         if below.sum():
             value = float(above.sum() / below.sum())
             pulls = (above - value * below) / below.sum()
             residuals = pulls.groupby(counts["prompt_id"]).sum().reindex(prompts, fill_value=0)
-            noise = Measure(value, float(np.sum(pulls**2)), tuple(residuals.round(6)))
-            measures[name] = noise if sampled else Measure(value)
+            noise = (float(np.sum(pulls**2)), tuple(residuals.round(6))) if sampled else (0.0, ())
+            sums = counts.groupby("prompt_id")[list(columns)].sum().reindex(prompts, fill_value=0)
+            measures[name] = Measure(value, *noise, " ".join(f"{a:.0f}/{b:.0f}" for a, b in sums.to_numpy()))
     return measures
 
 

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
+from harness.analysis.intervals import Interval, ratio_interval
 from harness.analysis.reference import GatedCell, Measure
+from harness.errors import UserError
 
 DEFAULTS = {"runner": "engine", "answers": "target", "replayed": False}  # of the keys that may be lacking
 FALSE_ALARMS = 1e-3  # of a sampled run, over all its cells and metrics
+MOST_LOSSES = 3  # categories named for a cell that fails, and prompts
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,24 @@ class Change:
     reference: float
     run: float  # NaN if the run no longer proposes anything
     floor: float  # the lowest value that passes
+    paired: Interval | None = None  # the run over the reference, in a test against a margin
 
     @property
-    def regressed(self) -> bool:
-        return (0 if math.isnan(self.run) else self.run) < self.floor - 1e-12
+    def result(self) -> str:
+        if not self.paired or not self.run > 0 or not self.reference:
+            return "regression" if np.nan_to_num(self.run) < self.floor - 1e-12 else "pass"
+        if self.paired.high * self.reference < self.floor - 1e-12:
+            return "regression"
+        return "pass" if self.paired.low * self.reference >= self.floor - 1e-12 else "inconclusive"
+
+
+class Loss(NamedTuple):
+    """The accepted length of one category or prompt."""
+
+    kind: str
+    name: str
+    reference: float
+    run: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,7 @@ class Comparison:
     name: str
     result: str
     changes: dict[str, Change] = field(default_factory=dict)
+    losses: Sequence[Loss] = ()
 
     @property
     def passed(self) -> bool:
@@ -63,14 +83,19 @@ def differences(run: Sequence[GatedCell], reference: Sequence[GatedCell]) -> lis
     return list(dict.fromkeys(found))
 
 
-def compare(run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float) -> list[Comparison]:
-    """An outcome for each measured cell of the reference, and for each other cell of the run."""
+def compare(
+    run: Sequence[GatedCell], reference: Sequence[GatedCell], tolerance: float, paired: bool = False
+) -> list[Comparison]:
+    """An outcome for each measured cell of the reference, and for each other cell of the run.
+
+    If `paired`, a cell passes only where its interval rules out a drop greater than `tolerance`.
+    """
     expected = [cell for cell in reference if cell.status == "ok"]
     matches = _match(run, expected)
     tests = sum(len(cell.measures) for cell in expected if cell.design["strategy"] != "baseline")
     sigmas = -float(special.ndtri(FALSE_ALARMS / max(tests, 1)))
     outcomes = [
-        _judge(run[matches[index]], old, tolerance, sigmas)
+        _judge(run[matches[index]], old, tolerance, None if paired else sigmas)
         if index in matches
         else Comparison(old.name, "missing")
         for index, old in enumerate(expected)
@@ -99,19 +124,52 @@ def _match(run: Sequence[GatedCell], expected: Sequence[GatedCell]) -> dict[int,
     return matches
 
 
-def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float) -> Comparison:
+def _judge(new: GatedCell, old: GatedCell, tolerance: float, sigmas: float | None) -> Comparison:
     if new.status != "ok":
         return Comparison(new.name, "failed" if new.status == "failed" else "missing (skipped)")
     changes = {}
     for metric, before in old.measures.items():
         now = new.measures.get(metric, Measure(math.nan))
-        floor = before.value * (1 - tolerance) - sigmas * _noise(now, before)
-        changes[metric] = Change(before.value, now.value, floor)
+        floor = before.value * (1 - tolerance) - (sigmas or 0) * _noise(now, before)
+        paired = _paired(now, before) if sigmas is None and now.counts else None
+        changes[metric] = Change(before.value, now.value, floor, paired)
     if new.lossless == "fault" or (new.lossless == "lossy" and old.lossless != "lossy"):
         return Comparison(new.name, "not lossless", changes)
-    return Comparison(
-        new.name, "regression" if any(c.regressed for c in changes.values()) else "pass", changes
+    results = {change.result for change in changes.values()}
+    result = next((word for word in ("regression", "inconclusive") if word in results), "pass")
+    return Comparison(new.name, result, changes, () if result == "pass" else _losses(new, old))
+
+
+def _paired(now: Measure, before: Measure) -> Interval:
+    if now.sums.shape != before.sums.shape:
+        raise UserError(
+            "--margin needs the reference's counts for each of the run's conversations, and it lacks them. "
+            "Make the reference again, with --update."
+        )
+    if now.counts == before.counts:  # however few the conversations
+        return Interval(1, 1, 1)
+    return ratio_interval([now.sums[0], before.sums[1]], [now.sums[1], before.sums[0]])
+
+
+def _losses(new: GatedCell, old: GatedCell) -> list[Loss]:
+    """Those that cost the most rounds beyond what the reference needed for as many tokens."""
+    now, before = (cell.measures.get("accepted_length", Measure(math.nan)).sums for cell in (new, old))
+    if now.shape != before.shape:
+        return []
+    sums = pd.DataFrame(
+        np.concatenate([now, before]).T, columns=["tokens", "rounds", "old_tokens", "old_rounds"]
     )
+    names = pd.DataFrame(list(new.prompts), columns=["prompt", "category"])
+    losses = []
+    for kind in ("category", "prompt"):
+        own = sums.groupby(names[kind]).sum()
+        own = own.assign(run=own["tokens"] / own["rounds"], reference=own["old_tokens"] / own["old_rounds"])
+        extra = (own["rounds"] - own["tokens"] / own["reference"])[own["run"] < own["reference"]]
+        losses += [
+            Loss(kind, name, *own.loc[name, ["reference", "run"]])
+            for name in extra.nlargest(MOST_LOSSES).index
+        ]
+    return losses
 
 
 def _noise(now: Measure, before: Measure) -> float:
