@@ -16,11 +16,11 @@ Folder = str | os.PathLike[str]
 __all__ = ["load", "run"]
 
 
-def load(*output_dirs: Folder | Iterable[Folder]) -> "Results":
-    """Open one run or several, finished or not."""
+def load(*output_dirs: Folder | Iterable[Folder], pool: bool = False) -> "Results":
+    """Open one run or several, finished or not. `pool` joins cells that differ only in seed or prompts."""
     from harness import analysis
 
-    return analysis.load(*output_dirs)
+    return analysis.load(*output_dirs, pool=pool)
 
 
 def run(overrides: str | Sequence[str] = ()) -> "Results":

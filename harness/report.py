@@ -22,8 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=Path,
         help="the folder to write (default: DIR; for several, comparison/ in the first)",
     )
+    parser.add_argument("--pool", action="store_true", help="join cells that differ only in seed or prompts")
     args = parser.parse_args(argv)
-    first, single = args.runs[0], len({run.resolve() for run in args.runs}) == 1
+    first, single = args.runs[0], len({run.resolve() for run in args.runs}) == 1 and not args.pool
     folder = args.output or (first if single else first / "comparison")
     try:
         if single and folder.resolve() == first.resolve():
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif (folder / "manifest.json").exists():
             raise UserError(f"{folder} is a run, whose own report would be lost. Give another --output.")
         else:
-            results = load(args.runs)
+            results = load(args.runs, pool=args.pool)
             write_outputs(results, folder)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

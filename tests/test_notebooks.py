@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "notebooks"
 
 
-@pytest.mark.parametrize("name", ["comparing_strategies", "choosing_a_tree", "writing_a_drafter"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
 def test_a_notebook_runs_and_shows_tables_and_plots(name, monkeypatch):
     monkeypatch.setenv("SPECSWEEP_MODEL", str(ROOT / "tests" / "fixtures" / "conformance" / "target"))
     monkeypatch.delenv("MPLBACKEND", raising=False)

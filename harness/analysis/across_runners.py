@@ -1,7 +1,8 @@
-"""The same cell on two runners: does it accept as much, and how fast is it? See docs/runners.md."""
+"""The same cell on two runners: does it accept as much, and how fast is it? See docs/report.md."""
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -16,9 +17,11 @@ REFERENCES = ("engine", "replay", "transformers")  # in order of preference; aft
 CHOSEN = ("run", "dtype", "verify", "device", "backend")
 SAME = (
     *("strategy", "options", "drafter", "tree", "draft_length", "nodes", "tree_width", "tree_paths"),
+    *("tree_threshold", "model_options"),
     *(key for key in SETTING if key not in (*CHOSEN, "runner", "machine")),
 )
-RATIOS = [name + end for name in ("accepted_length_ratio", "tokens_per_s_ratio") for end in metrics.BOUNDED]
+SPEEDS = ("tokens_per_s", "end_to_end_tokens_per_s")
+RATIOS = [f"{name}_ratio{end}" for name in ("accepted_length", *SPEEDS) for end in metrics.BOUNDED]
 COLUMNS = ["cell", "runner", "reference", "reference_runner", *RATIOS, "same_output", "accepts_less"]
 ROUNDING = 0.02  # of the accepted length, which near ties in a drafter's ranking can cost
 
@@ -45,7 +48,7 @@ def _row(cell: Any, reference: Any, totals: pd.DataFrame, requests: pd.DataFrame
     own, theirs = (totals[totals["cell"] == each.cell] for each in (cell, reference))
     length = ratio("accepted_length", own, theirs) if cell.strategy != "baseline" else Interval()
     # Only the cells of one run meet the same machine.
-    speed = ratio("tokens_per_s", own, theirs) if cell.run == reference.run else Interval()
+    speeds = [ratio(name, own, theirs) if cell.run == reference.run else Interval() for name in SPEEDS]
     outputs = (
         requests[(requests["cell"] == each.cell) & (requests["repeat"] == 0)] for each in (cell, reference)
     )
@@ -56,4 +59,4 @@ def _row(cell: Any, reference: Any, totals: pd.DataFrame, requests: pd.DataFrame
     is_exact = len(both) > 0 and (same & (both["tokens"] == both["tokens_"])).all() and not cell.temperature
     less = length.value < 1 - ROUNDING and (is_exact or length.high < 1)
     names = cell.cell, cell.runner, reference.cell, reference.runner
-    return [*names, *length, *speed, same.mean() if len(both) else math.nan, less]
+    return [*names, *length, *chain(*speeds), same.mean() if len(both) else math.nan, less]

@@ -16,6 +16,7 @@ HIGH_REPETITION = 0.3
 LOW_OCCUPANCY = 0.8
 NOISY = 0.1
 FEW_CONVERSATIONS = 8
+LOOKUPS = ("ngram", "suffix")  # of which each server has its own
 TOO_FEW = "Raise dataset.limit, to several times batch_size, or else max_new_tokens or repeats."
 
 
@@ -131,12 +132,12 @@ def _shortfalls(results: Frames, cells: pd.DataFrame) -> Iterator[str]:
     by_name = cells.set_index("cell")
     for row in results.runners.query("accepts_less").itertuples():
         own, reference = by_name.loc[row.cell], by_name.loc[row.reference]
-        if pd.isna(own["drafter"]):
+        if own["strategy"] in LOOKUPS:
             cause = f"{row.runner} has its own way to make such drafts."
         elif own["temperature"]:
             cause = f"{row.runner} may draw or verify drafts by another rule."
         elif own["dtype"] != reference["dtype"]:
-            cause = f"Give both one model.dtype. If it stays, {row.runner} is misconfigured or has a bug."
+            cause = f"If it does so in the same dtype too, {row.runner} is misconfigured or has a bug."
         else:
             cause = f"With the same drafter, {row.runner} is misconfigured or has a bug."
         yield (

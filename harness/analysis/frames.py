@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import pandas as pd
 
-from harness.analysis import acceptance, learning, metrics, ranking, store
+from harness.analysis import acceptance, learning, main_table, metrics, ranking, store
 from harness.analysis.across_runners import across_runners
 from harness.analysis.intervals import Interval
 from harness.analysis.plan import Plan
+from harness.analysis.tokens import by_token
 from harness.errors import UserError
 
 
@@ -80,6 +81,30 @@ class Frames:
         if self.summary.set_index("cell").loc[[first, second], "dataset_hash"].nunique() > 1:
             raise UserError(f"{first} and {second} ran on different prompts. Compare cells of one dataset.")
         return ranking.ratio(metric, totals[first], totals[second])
+
+    def table(self, metric: str = "speedup") -> pd.DataFrame:
+        """A column of the summary by method and dataset, with the mean of the datasets."""
+        numbers = self.summary.select_dtypes("number")
+        if metric not in numbers:
+            raise UserError(f"The summary has no metric {metric!r}. Choose from: {', '.join(numbers)}.")
+        return main_table.by_dataset(self.summary, metric)
+
+    def tokens(self, cell: str, prompt_id: str | int, repeat: int = 0) -> pd.DataFrame:
+        """A row for each token of a conversation's output: its round, and what was rejected in its place."""
+        if cell not in (known := self.requests["cell"].unique()):
+            raise UserError(f"No measured cell is named {cell!r}. Choose from: {', '.join(known)}.")
+        requests, rounds = (
+            rows[(rows["cell"] == cell) & (rows["prompt_id"] == str(prompt_id)) & (rows["repeat"] == repeat)]
+            for rows in (self.requests, self.rounds)
+        )
+        if requests.empty:
+            raise UserError(f"{cell} has no prompt {prompt_id!r} in repeat {repeat}. Choose from .requests.")
+        if rounds.empty and requests["tokens"].any():
+            raise UserError(
+                f"{cell} kept no rounds for prompt {prompt_id!r}. Use runner=engine, "
+                "or runner=replay with a larger runner.keep_tokens."
+            )
+        return by_token(requests, rounds)
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         names = self.summary[["cell", "strategy", "label"]]

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from harness.analysis import store, tables
 from harness.analysis.labels import full_labels, is_lossy
+from harness.analysis.main_table import MainTable
 from harness.analysis.results import Folder, Results, load
 from harness.analysis.specbench import answers
 from harness.analysis.stored_plan import PLAN_FILE
@@ -49,7 +50,7 @@ def write_outputs(results: Results, folder: Path, report: bool = True, sources: 
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         written.append(name)
     stale = set(_ledger(folder)) - set(written)
-    for path in (*folder.glob("plots/*"), *folder.glob("specbench/*"), *folder.glob(REPORT)):
+    for path in chain(*map(folder.glob, ("plots/*", "tables/*", "specbench/*", REPORT))):
         if path.relative_to(folder).as_posix() in stale:
             path.unlink()
     with store.replacing(folder / LEDGER) as path:
@@ -92,6 +93,12 @@ def _tables(results: Results) -> Iterator[tuple[str, str | bytes]]:
     for name, table in formatted.items():
         yield f"tables/{name}.md", table.markdown()
         yield f"tables/{name}.tex", table.latex()
+    if (results.summary["status"] == "ok").any():
+        for name, speed in (("main", "speedup"), ("main_end_to_end", "end_to_end_speedup")):
+            if name == "main" or results.summary[speed].notna().any():
+                main = MainTable.of(results.summary, speed)
+                yield f"tables/{name}.md", main.markdown()
+                yield f"tables/{name}.tex", main.latex()
     lossy = set(results.summary["cell"][is_lossy(results.summary)])
     # Spec-Bench's format needs both times and rounds.
     counted = results.requests["cell"][results.requests["rounds"].notna()]

@@ -9,14 +9,15 @@ import pandas as pd
 
 from harness.analysis import plan_text, tables
 from harness.analysis.acceptance import place_nodes
-from harness.analysis.figures import Image, featured
+from harness.analysis.figures import ABLATION_METRICS, Image, ablations, featured
 from harness.analysis.findings import findings, notes, warnings
 from harness.analysis.frames import Frames
 from harness.analysis.labels import SETTING, full_labels
 from harness.analysis.metrics import PHASES
 from harness.analysis.plan import Plan
-from harness.analysis.plots.style import colour
-from harness.analysis.samples import samples
+from harness.analysis.plots.style import TITLES, colour
+from harness.analysis.swept import flattened
+from harness.analysis.viewer import viewer_data
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("harness.analysis"),
@@ -27,6 +28,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(number=tables.number, bounds=tables.bounds, verdict=tables.verdict, known=pd.notna)
 _TEMPLATES.filters["base64"] = lambda data: base64.b64encode(data).decode()
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def report(results: Frames, images: Mapping[str, Image]) -> str:
@@ -50,9 +52,15 @@ def report(results: Frames, images: Mapping[str, Image]) -> str:
             if len(nodes := results.nodes[results.nodes["cell"] == cell.cell])
         ],
         plan=results.plan and _plan_view(results, results.plan),
-        samples=samples(few),
+        viewer=viewer_data(results),
+        ablations=[
+            (f"{metric}_by_{name}", f"{TITLES[metric]} against {key}.")
+            for name, key in ablations(results).items()
+            for metric in ABLATION_METRICS
+            if f"{metric}_by_{name}" in images
+        ],
         settings=dict(_settings(results.summary)),
-        manifests={run: list(_flattened(manifest)) for run, manifest in results.manifests.items()},
+        manifests={run: list(_entries(manifest)) for run, manifest in results.manifests.items()},
     )
 
 
@@ -102,9 +110,7 @@ def _settings(summary: pd.DataFrame) -> Iterator[tuple[str, str]]:
             yield key, "; ".join(values)
 
 
-def _flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in entries.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key} / ")
-        elif value is not None:
-            yield prefix + key, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _entries(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in flattened(manifest, joint=" / "):
+        if value is not None:
+            yield key, ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from harness.analysis import labels, metrics, ranking, store
+from harness.analysis import labels, metrics, pooling, ranking, store, swept
 from harness.analysis.frames import Frames
 from harness.analysis.plan import read_plan
 from harness.analysis.terminal import summary_text
@@ -43,25 +43,36 @@ class Results(Frames):
 
 
 @without_collection()
-def load(*folders: Folder | Iterable[Folder]) -> Results:
-    """Open one run or several, finished or not. With several, a cell is named `run/cell`."""
+def load(*folders: Folder | Iterable[Folder], pool: bool = False) -> Results:
+    """Open one run or several, finished or not. With several, a cell is named `run/cell`.
+
+    With `pool`, cells that differ only in seed or prompts become one, under the first one's name.
+    """
     given = [one for item in folders for one in ([item] if isinstance(item, str | os.PathLike) else item)]
     if not given:
         raise UserError("No run to load. Give the output_dir of one or more.")
     runs = _name_runs([Path(folder).expanduser() for folder in given])
     manifests = {run: store.read_manifest(folder) for run, folder in runs.items()}
-    cells = _describe_cells(runs, manifests)
-    raw = {name: _read_rows(cells, name) for name in store.SCHEMAS}
+    cells = _read_cells(runs, manifests)
+    cells = _labelled(pooling.pool_cells(cells, manifests) if pool else cells)
+    raw = {name: _read_rows(cells, name, ("family", "source") if pool else ()) for name in store.SCHEMAS}
+    if pool:
+        raw = pooling.number_requests(raw)
     rounds = metrics.annotate_rounds(raw["rounds"])
     requests = metrics.annotate_requests(raw["requests"], rounds)
 
-    facts = pd.DataFrame(cells, columns=[*(f.name for f in _FACTS), "run", "setting", "variant", "label"])
+    named = ("run", "setting", "variant", "label", "dataset_label")
+    facts = pd.DataFrame(cells, columns=[*(f.name for f in _FACTS), *named])
+    if pool:
+        facts["repeats"] = facts["cell"].map(pooling.mean_repeats(requests)).fillna(facts["repeats"])
     facts = facts.astype(dict.fromkeys(_NULLABLE_NUMBERS, float))
     facts = facts.astype(dict.fromkeys(["cell", "baseline"], requests["cell"].dtype))
     totals = metrics.conversation_totals(facts, requests, rounds, raw["pairs"])
     summary = ranking.with_standing(metrics.summarise(facts, requests, rounds, raw["pairs"], totals), totals)
     summary = summary[[*LEADING, *(column for column in summary if column not in LEADING)]]
-    plan = read_plan(next(iter(runs.values())), summary, totals, requests) if len(runs) == 1 else None
+    summary = summary.join(swept.columns(cells))
+    alone = len(runs) == 1 and not pool
+    plan = read_plan(next(iter(runs.values())), summary, totals, requests) if alone else None
     planned = plan.candidates["strategy"] if plan else ()
     strategies = tuple(dict.fromkeys([*summary["strategy"], *planned]))
     tables = (summary, requests, rounds, raw["pairs"], raw["divergences"], totals)
@@ -77,7 +88,7 @@ def _name_runs(folders: list[Path]) -> dict[str, Path]:
     return {Path(*path.parts[-length:]).as_posix(): folder for path, folder in paths.items()}
 
 
-def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _read_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> list[dict[str, Any]]:
     cells = []
     machines: dict[str, str] = {}  # each kind of hardware, named after the first run on it
     for run, folder in runs.items():
@@ -88,7 +99,8 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
             baseline = facts.baseline or (name if facts.strategy == "baseline" else "")
             if stored.get(baseline, facts).runner != facts.runner:  # A speed-up never crosses runners.
                 baseline = ""
-            origin = {"run": run, "machine": machine, "folder": folder, "stored_as": name}
+            origin: dict[str, Any] = {"run": run, "machine": machine, "folder": folder, "stored_as": name}
+            origin["config"] = swept.read_keys(store.read_config(folder, name))
             flattened = {
                 "cell": prefix + name,
                 "baseline": baseline and prefix + baseline,
@@ -99,6 +111,12 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
                 "runner_options": json.dumps(facts.runner_options, sort_keys=True),
             }
             cells.append(asdict(facts) | flattened | origin)
+    for cell, name in zip(cells, labels.dataset_labels(cells), strict=True):
+        cell["dataset_label"] = name
+    return cells
+
+
+def _labelled(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for cell, setting in zip(cells, labels.settings(cells), strict=True):
         cell["setting"] = setting
     for cell, variant in zip(cells, labels.variants(cells), strict=True):
@@ -107,14 +125,15 @@ def _describe_cells(runs: Mapping[str, Path], manifests: Mapping[str, Any]) -> l
     return sorted(cells, key=labels.order)
 
 
-def _read_rows(cells: list[dict[str, Any]], name: str) -> pd.DataFrame:
-    """One stored table of every cell, end to end."""
+def _read_rows(cells: list[dict[str, Any]], name: str, tags: Sequence[str]) -> pd.DataFrame:
+    """One stored table of every cell, end to end, with a column for each of the cell's `tags`."""
+    cells = [member | {"cell": cell["cell"]} for cell in cells for member in cell.get("members", [cell])]
     parts = [store.read_table(cell["folder"], cell["stored_as"], name) for cell in cells]
     table = pa.concat_tables([store.SCHEMAS[name].empty_table(), *parts], promote_options="default")
     owners = np.repeat(np.arange(len(cells)), list(map(len, parts)))
-    for column in ("strategy", "cell"):
+    for column in (*tags, "strategy", "cell"):
         table = table.add_column(
-            0, column, pa.array([cell[column] for cell in cells], pa.string()).take(owners)
+            0, column, pa.array([cell.get(column) for cell in cells], pa.string()).take(owners)
         )
     # As lists, which compare with ==, and not as arrays.
     lists = [field.name for field in table.schema if pa.types.is_list(field.type)]

@@ -99,9 +99,9 @@ class Timing(RequestKey):
     """A request's times, or nulls from a runner that takes none."""
 
     prefill_s: float | None = None
-    prefill_share_s: float | None = None  # where prefills overlap: its part of the time that they took
     decode_s: float | None = None  # the wall time of its rounds
     share_s: float | None = None  # the same, with each round's time divided among its live requests
+    prefill_share_s: float | None = None  # where prefills overlap: its part of the time that they took
     shared_variance: float = 0.0  # Format 1 has this in place of slices.
     # Its decoding in a few slices of successive rounds. A runner that sees no rounds gives one slice.
     slice_began: Sequence[float] | None = None  # by the wall clock
@@ -130,7 +130,7 @@ class RequestRow(Timing, _Output):
     reused_tokens: int = 0
     prompt_text: str | None = None
     output_text: str | None = None
-    output_pieces: Sequence[str] | None = None  # the text of each token, for the report's samples
+    output_pieces: Sequence[str] | None = None  # the text of each token, in the first repeat
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Tables as CSV, Markdown and LaTeX. Whatever a user wrote stays text in each."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -40,9 +40,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
 
-    def markdown(self) -> str:
+    def markdown(self, bold: Collection[tuple[int, int]] = ()) -> str:
+        """`bold` holds the row and column of each value to stress."""
         rule = ["---" if index < self.text_columns else "---:" for index in range(len(self.header))]
         header, *rows = ([markdown_text(value) for value in row] for row in [self.header, *self.rows])
+        for row, column in bold:
+            rows[row][column] = f"**{rows[row][column]}**"
         return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
 
     def terminal(self, styles: Sequence[str | None] = ()) -> rich.table.Table:
@@ -58,7 +61,7 @@ class Table:
     def latex(self) -> str:
         """A `tabular` that needs the booktabs package."""
         columns = "l" * self.text_columns + "r" * (len(self.header) - self.text_columns)
-        header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in [self.header, *self.rows])
+        header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in [self.header, *self.rows])
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
         return "\n".join([*lines, r"\end{tabular}", ""])
 
@@ -73,7 +76,7 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*<>\[\]|$~&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return "".join(_LATEX.get(char, char) for char in one_line(text))
 
 
@@ -125,12 +128,14 @@ def category_table(categories: pd.DataFrame, labels: Mapping[str, str]) -> Table
 
 
 def runner_table(runners: pd.DataFrame, labels: Mapping[str, str]) -> Table:
-    header = ["Cell", "Against", "Accepted length, ratio", "Tokens/s, ratio", "Same output"]
+    header = ["Cell", "Against", "Accepted length", "Decoding speed", "End to end", "Same output"]
     rows = [
         [
             labels[row.cell],
             row.reference_runner,
-            *_estimates(row, ("accepted_length_ratio", "tokens_per_s_ratio")),
+            *_estimates(
+                row, ("accepted_length_ratio", "tokens_per_s_ratio", "end_to_end_tokens_per_s_ratio")
+            ),
             number(row.same_output, ".0%"),
         ]
         for row in runners.itertuples()

@@ -1,7 +1,6 @@
 """A run's summary in the terminal. It fits 80 columns."""
 
 import io
-from dataclasses import replace
 
 import pandas as pd
 from rich.console import Console, RenderableType
@@ -42,8 +41,9 @@ def print_summary(results: Frames, console: Console | None = None) -> None:
     if len(results.runners):
         labels = dict(zip(results.summary["cell"], full_labels(results.summary), strict=True))
         table = runner_table(results.runners, labels)
-        header = [name.lower().replace(", ", "\n").replace("e o", "e\no") for name in table.header]
-        console.print("", replace(table, header=header).terminal(), "")
+        header = ["ratio of", "over", *(name.lower().replace(" ", "\n", 1) for name in table.header[2:])]
+        rows = [[*row[:2], *(text.split()[0] for text in row[2:])] for row in table.rows]  # without intervals
+        console.print("", Table(header, rows, table.text_columns).terminal(), "")
     if results.summary["standing"].any():
         console.print(Text("* fastest end to end, ~ cannot be told from it; K draft length, N nodes.", "dim"))
     for word, style, lines in (("Warning", "yellow", warnings(results)), ("Note", "dim", notes(results))):

@@ -1,8 +1,8 @@
 """A job and its measurement, in the form that the store keeps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import accumulate, pairwise
+from functools import cache
 from typing import Any, Literal
 
 import yaml
@@ -15,7 +15,8 @@ from harness.experiment.loader import Parts
 from harness.experiment.lossless import LosslessVerdict
 from harness.garbage import without_collection
 
-SAMPLES = 3  # conversations whose text is kept token by token, for the report
+SAMPLES = 3  # conversations whose prompts are kept, for the report
+MOST_WAITING = 16  # tokens that end inside a character, after which the text is taken as it is
 SLICES = 32  # the most into which a request's decoding is cut, for resampling over time
 
 
@@ -75,10 +76,11 @@ def measured(
         )
     ids = list(dict.fromkeys(whole))
     samples = {ids[len(ids) * index // SAMPLES] for index in range(SAMPLES) if ids}
+    decode = cache(lambda ids: target.tokenizer.decode(list(ids)))
     requests: list[RequestRow] = []
     rounds: list[RoundRow] = []
     for place, completion in _placed(result.completions):
-        sample = job.cell.keep_text and place["repeat"] == 0 and place["prompt_id"] in samples
+        shown = job.cell.keep_text and place["repeat"] == 0 and bool(completion.output_ids)
         conversation = prompts.conversations[place["prompt_id"]]
         text = target.tokenizer.decode(completion.output_ids, skip_special_tokens=True)
         requests.append(
@@ -91,19 +93,19 @@ def measured(
                 output_ids=completion.output_ids,
                 finish_reason=completion.finish_reason,
                 reused_tokens=completion.reused_tokens,
-                prompt_text=conversation.turns[place["turn"]] if sample else None,
+                prompt_text=conversation.turns[place["turn"]]
+                if shown and place["prompt_id"] in samples
+                else None,
                 output_text=text if job.cell.keep_text and completion.output_ids else None,
-                output_pieces=_pieces(target.tokenizer, completion.output_ids) if sample else None,
+                output_pieces=_pieces(decode, tuple(completion.output_ids)) if shown else None,
             )
         )
         for index, record in enumerate(completion.rounds):
-            shown = (
-                target.tokenizer.decode([record.rejected]) if sample and record.rejected is not None else None
-            )
+            rejected = decode((record.rejected,)) if shown and record.rejected is not None else None
             seen = {name: value for name, value in vars(record).items() if name != "began"}
             if not verdict:  # With no clock to disturb, a runner may take more requests at once than asked.
                 seen |= {"seconds": None, "live": min(record.live, job.cell.batch_size)}
-            rounds.append(RoundRow(**place, **seen, round=index, rejected_text=shown))
+            rounds.append(RoundRow(**place, **seen, round=index, rejected_text=rejected))
     pairs = [
         PairRow(
             **place,
@@ -187,10 +189,15 @@ def _timing(completion: Completion) -> dict[str, Any]:
     }
 
 
-def _pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+def _pieces(decode: Callable[[tuple[int, ...]], str], ids: tuple[int, ...]) -> list[str]:
     """The text that each token adds. A character that spans several tokens goes to the last of them."""
-    text = tokenizer.decode(ids)
-    ends = (
-        len(tokenizer.decode(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}")) for count in range(1, len(ids))
-    )
-    return [text[start:end] for start, end in pairwise(accumulate([0, *ends, len(text)], max))]
+    pieces = []
+    context = done = 0  # A token's text depends on the one before it, for a leading space.
+    for end in range(1, len(ids) + 1):
+        text = decode(ids[context:end])
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and end < min(len(ids), done + MOST_WAITING):
+            pieces.append("")
+        else:
+            pieces.append(text[len(decode(ids[context:done])) :])
+            context, done = done, end
+    return pieces

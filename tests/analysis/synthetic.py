@@ -5,6 +5,7 @@ import zlib
 from dataclasses import fields, replace
 
 import numpy as np
+import yaml
 
 from harness.analysis.store import (
     CellFacts,
@@ -109,7 +110,7 @@ def pair(request):
     return PairRow(**{name: getattr(request, name) for name in kept}, tokens=len(request.output_ids) - 1)
 
 
-def store(folder, cell, turns=(), paired=(), divergences=(), **facts):
+def store(folder, cell, turns=(), paired=(), divergences=(), config=None, **facts):
     strategy = facts.pop("strategy", cell.split("-")[0])
     defaults = {
         "model": "tiny",
@@ -125,6 +126,7 @@ def store(folder, cell, turns=(), paired=(), divergences=(), **facts):
         defaults["lossless"] = "exact"
     record = CellRecord(
         CellFacts(cell=cell, strategy=strategy, **defaults | facts),
+        config=yaml.safe_dump(config or {}),
         requests=[request for request, _ in turns],
         rounds=[row for _, rounds in turns for row in rounds],
         pairs=[pair(request) for request, _ in paired],
@@ -167,7 +169,7 @@ def decode(rng, prompt, paths, chance, seconds, categories, tokens):
                 context=start + emitted,
                 path=path,
                 rejected=7 if len(path) < depth else None,
-                rejected_text=" guess" if len(path) < depth and prompt < 2 else None,
+                rejected_text=" guess" if len(path) < depth else None,
                 seconds=seconds * rng.lognormal(0, 0.05),
             )
         )
@@ -185,7 +187,7 @@ def decode(rng, prompt, paths, chance, seconds, categories, tokens):
         share_s=total,
         prompt_text=f"A question of {category}." if prompt < 2 else None,
         output_text="".join(pieces),
-        output_pieces=pieces if prompt < 2 else None,
+        output_pieces=pieces,
     )
     return request, rounds
 

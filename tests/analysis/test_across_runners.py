@@ -37,7 +37,7 @@ def test_a_server_that_accepts_less_is_compared_and_named(tmp_path):
     (warning,) = shortfalls(results)
     assert "2.00 against 3.00 tokens a round" in warning and "llama_cpp is misconfigured" in warning
     assert "Across runners" in (tmp_path / "report.html").read_text()
-    assert "| engine | 0.67 | 1.33 | 100% |" in (tmp_path / "tables" / "runners.md").read_text()
+    assert "| engine | 0.67 | 1.33 | 1.25 | 100% |" in (tmp_path / "tables" / "runners.md").read_text()
 
 
 def test_one_prompt_shows_a_shortfall_only_on_the_same_tokens(tmp_path):

@@ -43,11 +43,11 @@ def test_a_tree_is_laid_out_with_first_children_on_their_parents_row(tmp_path):
 
 
 def visible_texts(ax):
-    texts = [ax.xaxis.label, ax.yaxis.label, *ax.texts, *(ax.get_legend().texts if ax.get_legend() else [])]
+    texts = [ax.xaxis.label, ax.yaxis.label, ax.title, *ax.texts]
     for axis in (ax.xaxis, ax.yaxis):
         low, high = sorted(axis.get_view_interval())
         texts += [tick.label1 for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
-    return [text for text in texts if text.get_text()]
+    return [text for text in texts if text.get_text() and text.get_visible()]
 
 
 @pytest.mark.parametrize("size", [3, 60])
@@ -59,10 +59,33 @@ def test_no_text_overlaps_or_is_cut_off(small, tmp_path, size):
         assert len(drawn) == {3: 8, 60: 11}[size]
         for name, figure in drawn.items():
             figure.draw_without_rendering()
-            boxes = [(text, text.get_window_extent()) for ax in figure.axes for text in visible_texts(ax)]
+            (legend,) = figure.legends
+            assert figure.get_figwidth() in (3.3, 6.9) and not any(ax.get_legend() for ax in figure.axes)
+            assert (
+                sum(ax.get_position().width for ax in figure.axes if ax.get_subplotspec().is_first_row())
+                > 0.4
+            )
+            texts = [legend.get_title(), *legend.texts, *(t for ax in figure.axes for t in visible_texts(ax))]
+            boxes = [(text, text.get_window_extent()) for text in texts]
             for text, box in boxes:
                 assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), (name, text)
             # The box around slanted text is mostly empty.
             upright = [(text, box) for text, box in boxes if text.get_rotation() % 90 == 0]
             for (first, a), (second, b) in combinations(upright, 2):
                 assert not a.overlaps(b), (name, first, second)
+
+
+def test_datasets_get_a_panel_each_and_what_they_share_is_said_once(tmp_path):
+    for name, strategies in (("gsm8k", ["eagle3"]), ("mine", ["ngram", "eagle3"])):
+        facts = {"model": "owner/tiny", "dataset": name, "dataset_hash": name}
+        synthetic.sweep(tmp_path, strategies, depths=(1, 2, 3, 4), prompts=2, suffix=f"-{name}", **facts)
+    drawn = dict(figures.draw(load(tmp_path)))
+    figure = drawn["speedup_by_draft_length"]
+    assert [ax.get_title() for ax in figure.axes] == ["GSM8K", "mine"]
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.texts] == ["N-gram", "EAGLE-3"]
+    assert legend.get_title().get_text().replace("\n", " ") == "tiny, float32, greedy, batch size 1, chain"
+    colours = [{line.get_label(): line.get_color() for line in ax.lines}["EAGLE-3"] for ax in figure.axes]
+    assert colours == [legend.legend_handles[1].get_color()] * 2
+    by_depth = drawn["acceptance_by_depth_joint"]
+    assert {len(line.get_xdata()) for ax in by_depth.axes for line in ax.lines} == {4}

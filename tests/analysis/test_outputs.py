@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from harness import report
 from harness.analysis import load, plots, publish, specbench
 from harness.analysis import store as stored
-from harness.analysis.samples import spans
 from harness.analysis.tables import Table
 from tests.analysis.synthetic import plain, store, sweep, turn
 
@@ -100,40 +99,22 @@ def test_typical_acceptance_is_called_lossy_everywhere(run):
         assert [name.endswith("(lossy)") for name in names] == [False, True, False]
 
 
-def test_the_report_sorts_its_table_offline_in_a_browser(run):
-    browsers = filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser")))
-    if not (chromium := next(browsers, None)):
-        pytest.skip("Chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
+def test_the_report_sorts_its_table_offline_in_a_browser(run, browse):
+    page = browse(run / "report.html")
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
-        events = []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("pageerror", events.append)
-        page.goto((run / "report.html").as_uri())
+    def order_after_click():
+        page.locator("#summary").get_by_role("button", name="Speed-up").click()
+        return [name.split()[0] for name in page.locator("#summary td.name").all_inner_texts()]
 
-        def order_after_click():
-            page.locator("#summary").get_by_role("button", name="Speed-up").click()
-            return [name.split()[0] for name in page.locator("#summary td.name").all_inner_texts()]
-
-        # Medusa's speed-up is above 10, so sorting as text would misplace it. The skipped cell has none.
-        assert order_after_click() == ["medusa", "eagle3", "ngram", "baseline", "draft"]
-        assert order_after_click() == ["baseline", "ngram", "eagle3", "medusa", "draft"]
-        assert page.title().startswith("specsweep")
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
-        for width in (1280, 420):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert events == [(run / "report.html").as_uri()]
-
-
-def test_samples_mark_each_token():
-    rounds = pd.DataFrame({"accepted": [2, 0, 1], "emitted": [3, 1, 1], "rejected_text": ["x", None, "y"]})
-    marked = " ".join(f"{kind}:{text}" for kind, text in spans(list("abcdef"), rounds))
-    assert marked == "prefill:a accepted:bc rejected:x bonus:d bonus:e accepted:f"
-    assert spans(list("12abcdef"), rounds)[:2] == [("prefill", "12a"), ("accepted", "bc")]
+    # Medusa's speed-up is above 10, so sorting as text would misplace it. The skipped cell has none.
+    assert order_after_click() == ["medusa", "eagle3", "ngram", "baseline", "draft"]
+    assert order_after_click() == ["baseline", "ngram", "eagle3", "medusa", "draft"]
+    assert page.title().startswith("specsweep")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+    for width in (1280, 420):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_spec_bench_answers(tmp_path):

@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 
 from harness.analysis.acceptance import place_nodes
 from harness.analysis.frames import Frames
-from harness.analysis.labels import full_labels
 from harness.analysis.plots import style
 from harness.analysis.ranking import ordered
 from harness.errors import UserError
@@ -50,11 +49,11 @@ def acceptance_by_category(
         ax.plot(rows[metric], height, clip_on=False, **look)[0].set_linestyle("none")
     for row in range(1, len(names)):
         ax.axhline(row - 0.5, color=style.GRID, linewidth=0.6)
-    style.label_rows(ax, [f"{name} (n={sizes[name]})" for name in names], most=44)
+    style.label_rows(ax, [f"{name} (n={sizes[name]})" for name in names], most=38)
     limits = (0, 1) if metric == "acceptance_rate" else style.value_range(table[metric], table["high"])
-    ax.set(xlim=limits, xlabel=style.TITLES[metric] + (", with 95% interval" if barred.any() else ""))
+    ax.set(xlim=limits, xlabel=style.TITLES[metric] + (" (95% interval)" if barred.any() else ""))
     if len(names) < len(sizes):
-        ax.set_ylabel(f"The {len(names)} largest of {len(sizes)} categories")
+        ax.set_ylabel(f"{len(names)} largest of {len(sizes)}")
     style.legend(ax)
     return ax
 
@@ -133,6 +132,6 @@ def _by_cell(
     table = table[table[column].notna() & (table["strategy"] != "baseline")]
     cells = results.summary[results.summary["cell"].isin(table["cell"])]
     for cell, label, look in zip(
-        cells["cell"], full_labels(cells), style.line_styles(results, cells), strict=True
+        cells["cell"], style.names(cells), style.line_styles(results, cells), strict=True
     ):
         yield table[table["cell"] == cell], look | {"label": style.plain(label)}

@@ -1,8 +1,13 @@
 """Plots of speed: by cell, against a swept setting, and by phase of the round."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from harness.analysis import labels
@@ -10,9 +15,10 @@ from harness.analysis.frames import Frames
 from harness.analysis.metrics import BOUNDED, PHASES
 from harness.analysis.plots import style
 from harness.analysis.tables import number
+from harness.errors import UserError
 
 # Told apart by lightness, and unlike any strategy's colour.
-_PHASE_COLOURS = ("#332288", "#b9c4d0", "#882255", "#ddcc77", "#5a5a5a")
+_PHASE_COLOURS = ("#22303f", "#b9c4d0", "#8a5a2b", "#eee0b0", "#707070")
 
 
 def speedup(results: Frames, ax: Axes | None = None) -> Axes:
@@ -27,18 +33,15 @@ def speedup(results: Frames, ax: Axes | None = None) -> Axes:
     value, low, high = (cells[f"end_to_end_speedup{end}"] for end in BOUNDED)
     ax.hlines(rows - 0.17, cells["speedup_low"], cells["speedup_high"], color=style.INK, linewidth=0.9)
     ax.hlines(rows + 0.17, low, high, color=style.INK, linewidth=0.9)
-    ax.plot(value, rows + 0.17, "D", color=style.INK, markerfacecolor="white", markersize=3.5)
+    (mark,) = ax.plot(value, rows + 0.17, "D", color=style.INK, markerfacecolor="white", markersize=3)
     ax.axvline(1, color=style.INK, linewidth=0.7, linestyle="--")
     ax.set_xlim(
         style.value_range(np.fmax(cells["speedup"], value), np.fmax(cells["speedup_high"], high), least=1)
     )
-    ax.set_xlabel(f"{style.TITLES['speedup']}, with 95% interval")
-    style.label_rows(ax, labels.full_labels(cells))
-    texts = [
-        f"{number(decoding)}x, {number(whole)}x"
-        for decoding, whole in zip(cells["speedup"], value, strict=True)
-    ]
-    _annotate_rows(ax, texts, "decoding (bar),\nend to end (◇)")
+    ax.set_xlabel(f"{style.TITLES['speedup']} (95% interval)")
+    style.label_rows(ax, style.names(cells))
+    _annotate_rows(ax, [f"{number(decoding)}x" for decoding in cells["speedup"]])
+    _legend_above(ax, [Patch(color=style.COLOURS["baseline"]), mark], ["decoding", "end to end"])
     return ax
 
 
@@ -49,6 +52,9 @@ def against(results: Frames, ax: Axes | None = None, *, x: str = "draft_length",
     """
     cells = series(results, x, y)
     ax = style.prepared(ax, "y")
+    if worded := cells[x].isna().any() or cells[x].dtype.kind not in "iuf":
+        places, words = cells[x].factorize(sort=True, use_na_sentinel=False)
+        cells = cells.assign(**{x: places})
     lines = cells.drop_duplicates("series")
     for name, look in zip(lines["series"], style.line_styles(results, lines), strict=True):
         own = cells[cells["series"] == name]
@@ -63,21 +69,28 @@ def against(results: Frames, ax: Axes | None = None, *, x: str = "draft_length",
     if y.endswith("speedup"):
         ax.axhline(1, color=style.INK, linewidth=0.7, linestyle="--")
     ax.set_ylim(style.value_range(cells[y], cells.get(f"{y}_high", cells[y]), least=y.endswith("speedup")))
-    _tick(ax, cells[x])
-    ax.set(xlabel=style.TITLES.get(x, x), ylabel=style.TITLES.get(y, y))
+    if worded:
+        _tick_words(ax, words)
+    else:
+        _tick(ax, cells[x])
+    ax.set(xlabel=style.TITLES.get(x, style.plain(x)), ylabel=style.TITLES.get(y, y))
     style.legend(ax)
     return ax
 
 
 def series(results: Frames, x: str, y: str) -> pd.DataFrame:
     """The speculative cells that have both columns, each with the name of its line."""
-    cells = results.summary.dropna(subset=[x, y])
-    cells = cells[cells["strategy"] != "baseline"]
-    rows = cells.to_dict("records")
-    # Along a swept setting a line follows one tree; along the tree's size it follows one kind of tree.
-    unsized = {} if x in labels.SETTING else {"draft_length": None, "nodes": None}
-    names = [row["label"] if not unsized else labels.label(row | unsized) for row in rows]
-    return cells.assign(series=labels.qualified(names, [labels.without(row["setting"], x) for row in rows]))
+    if missing := [column for column in (x, y) if column not in results.summary]:
+        raise UserError(f"The summary has no column {missing[0]!r}. It has: {', '.join(results.summary)}.")
+    cells = results.summary[results.summary[y].notna() & (results.summary["strategy"] != "baseline")]
+    if "series" not in cells:
+        hidden = labels.moving_with(x)
+        names = [labels.label(row, hidden) for row in cells.to_dict("records")]
+        cells = cells.assign(
+            series=labels.qualified(names, [labels.without(setting, *hidden) for setting in cells["setting"]])
+        )
+    # An option that is left unset is a value like any other, on a line that has that option.
+    return cells[cells[x].notna().groupby(cells["series"]).transform("any") if "." in x else cells[x].notna()]
 
 
 def time_split(results: Frames, ax: Axes | None = None) -> Axes:
@@ -90,24 +103,40 @@ def time_split(results: Frames, ax: Axes | None = None) -> Axes:
         ax.barh(np.arange(len(cells)), width, 0.68, left=start, color=colour, label=phase)
         start = start + width
     ax.set(xlim=(0, 1.03 * start.max(initial=0) or 1), xlabel="Milliseconds per round")
-    style.label_rows(ax, labels.full_labels(cells))
-    both = zip(cells["speedup"], cells["free_drafter_speedup"], strict=True)
-    _annotate_rows(
-        ax, [f"{number(now)}x → {number(free)}x" for now, free in both], "speed-up →\nfree drafter"
-    )
-    spacing = {"handlelength": 0.9, "handletextpad": 0.4, "columnspacing": 1, "borderaxespad": 0}
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(PHASES), frameon=False, **spacing)
+    style.label_rows(ax, style.names(cells))
+    _annotate_rows(ax, [f"{number(free)}x" for free in cells["free_drafter_speedup"]], "if drafts\nwere free")
+    _legend_above(ax, *ax.get_legend_handles_labels())
     return ax
+
+
+def _legend_above(ax: Axes, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    spacing: dict[str, Any] = {
+        "handlelength": 0.9,
+        "handletextpad": 0.4,
+        "columnspacing": 1,
+        "borderaxespad": 0,
+    }
+    ax.legend(
+        handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=len(names), frameon=False, **spacing
+    )
 
 
 def _annotate_rows(ax: Axes, texts: list[str], heading: str = "") -> None:
     for row, text in enumerate(texts):
         place = ("axes fraction", "data")
-        ax.annotate(text, (1, row), (6, 0), xycoords=place, textcoords="offset points", va="center")
+        ax.annotate(text, (1, row), (3, 0), xycoords=place, textcoords="offset points", va="center")
     if heading:
         ax.annotate(
-            heading, (1, 1), (6, 2), xycoords="axes fraction", textcoords="offset points", va="bottom"
+            heading, (1, 1), (3, 1), xycoords="axes fraction", textcoords="offset points", va="bottom"
         )
+
+
+def _tick_words(ax: Axes, values: pd.Index) -> None:
+    words = ["none" if pd.isna(v) else f"{v:g}" if isinstance(v, float) else str(v) for v in values]
+    short = labels.endings(words)  # Many are paths.
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, short.values())) > 20 else {}
+    ax.set_xticks(range(len(words)), [style.plain(short[word], 24) for word in words], **slant)
+    ax.set_xlim(-0.4, len(words) - 0.6)
 
 
 def _tick(ax: Axes, values: pd.Series) -> None:
@@ -117,4 +146,4 @@ def _tick(ax: Axes, values: pd.Series) -> None:
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.xaxis.set_minor_locator(NullLocator())
     else:
-        ax.xaxis.set_major_locator(MaxNLocator(7, integer=bool((values % 1 == 0).all()), min_n_ticks=1))
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=bool((values % 1 == 0).all()), min_n_ticks=1))

@@ -1,6 +1,5 @@
 """What all plots share: one colour per strategy, one marker per tree, and labels that stay text."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from harness.analysis.frames import Frames
+from harness.analysis.labels import full_labels
 from harness.analysis.tables import one_line
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
@@ -17,17 +17,23 @@ COLOURS = {
     "ngram": "#e69f00",
     "medusa": "#cc79a7",
     "eagle3": "#009e73",
+    "suffix": "#d55e00",
+    "mtp": "#56b4e9",
+    # From Paul Tol's muted palette, made for the same readers.
+    "eagle": "#999933",
+    "dflash": "#332288",
+    "dspark": "#882255",
 }
-SPARE_COLOURS = ("#d55e00", "#56b4e9", "#000000", "#f0e442")
+SPARE_COLOURS = ("#000000", "#44aa99", "#aa4499", "#ddcc77")
 MARKERS = {"chain": "o", "kary": "s", "sparse": "^", "paths": "v", "dynamic": "D", "adaptive": "X"}
 DASHES = ("-", "--", ":", "-.")
 FILLS = ("full", "none", "left", "top", "right")
 INK, GRID = "#333333", "#e3e3e3"
 TITLES = {
-    "speedup": "Speed-up over the baseline",
+    "speedup": "Speed-up",
     "end_to_end_speedup": "End-to-end speed-up",
     "free_drafter_speedup": "Speed-up with a free drafter",
-    "accepted_length": "Accepted length (tokens per round)",
+    "accepted_length": "Accepted length",
     "acceptance_rate": "Acceptance rate",
     "tokens_per_s": "Tokens per second",
     "draft_length": "Draft length",
@@ -42,20 +48,23 @@ def colour(results: Frames, strategy: str) -> str:
     return COLOURS.get(strategy) or SPARE_COLOURS[plug_ins.index(strategy) % len(SPARE_COLOURS)]
 
 
+def names(cells: pd.DataFrame) -> list[str]:
+    """What to call each cell. A figure of several panels settles that for all of them, as `series`."""
+    return list(cells["series"]) if "series" in cells else full_labels(cells)
+
+
 def line_styles(results: Frames, cells: pd.DataFrame) -> list[dict[str, Any]]:
     """A style for each row. Rows of one strategy share a colour, so they differ in dashes and marker fill."""
-    seen: Counter[str] = Counter()
     styles = []
-    for cell in cells.itertuples():
-        index = seen[cell.strategy]
-        seen[cell.strategy] += 1
+    dashes = cells["dash"] if "dash" in cells else cells.groupby("strategy").cumcount()
+    for cell, index in zip(cells.itertuples(), dashes, strict=True):
         styles.append(
             {
                 "color": colour(results, cell.strategy),
                 "marker": MARKERS.get(cell.tree, "P"),
                 "linestyle": DASHES[index % len(DASHES)],
                 "fillstyle": FILLS[index % len(FILLS)],
-                "markersize": 4.5,
+                "markersize": 4,
                 "linewidth": 1.3,
             }
         )

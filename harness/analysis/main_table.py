@@ -1,0 +1,189 @@
+"""The table that a paper leads with: methods by datasets."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from harness.analysis import display, labels, ranking
+from harness.analysis.tables import Table, latex_text, markdown_text, number
+
+MEAN = "Mean"
+MOST_METHODS = 12  # of a setting. Above that, the printed table keeps one for each strategy.
+MOST_DATASETS = 5  # side by side on a page
+COLUMN_CHARACTERS = 50  # that fit in one column of a two-column paper
+TITLES = {"speedup": "Speed-up", "end_to_end_speedup": "End-to-end speed-up"}
+
+
+def methods(summary: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """The measured cells with their `method`, `column` and `block`, and what all the methods share."""
+    cells = summary[summary["status"] == "ok"]
+    names, shared = display.short_labels(cells)
+    parts = [labels.setting_parts(setting) for setting in cells["setting"]]
+    rest = [[part for part in own if not labels.is_of_dataset(part)] for own in parts]
+    cells = cells.assign(method=names, block=display.short_settings([", ".join(own) for own in rest]))
+    # Two samples of one dataset are two columns, but only where they meet in one block.
+    samples = cells.groupby(["block", "dataset_label"])["setting"].transform("nunique")
+    own = [", ".join(p for p in each if labels.is_of_dataset(p, named=False)) for each in parts]
+    columns = [
+        f"{name} ({part})" if count > 1 else name
+        for name, part, count in zip(
+            cells["dataset_label"].map(display.dataset_name), own, samples, strict=True
+        )
+    ]
+    return cells.assign(column=[f"{name} (dataset)" if name == MEAN else name for name in columns]), shared
+
+
+def by_dataset(summary: pd.DataFrame, metric: str) -> pd.DataFrame:
+    cells, _ = methods(summary)
+    table = _pivot(cells, metric)
+    names = labels.qualified(*(list(table.index.get_level_values(key)) for key in ("method", "block")))
+    return table.set_axis(pd.Index(names, name="method"))
+
+
+def _pivot(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """By block and method. A mean over some of the datasets could not be compared, so it is null."""
+    rows = cells.sort_values("block", key=lambda blocks: pd.Series(blocks.factorize()[0]), kind="stable")
+    index = pd.MultiIndex.from_frame(rows[["block", "method"]].drop_duplicates())
+    table = cells.pivot(index=["block", "method"], columns="column", values=metric).astype(float)
+    table = table.reindex(index=index, columns=cells["column"].unique()).rename_axis(columns=None)
+    return table.assign(**{MEAN: table.mean(axis=1, skipna=False)})
+
+
+@dataclass(frozen=True)
+class MainTable:
+    """Speed-up and accepted length side by side, ready to print."""
+
+    values: dict[str, pd.DataFrame]  # by heading
+    best: dict[str, pd.DataFrame]
+    caption: str
+    label: str
+
+    @classmethod
+    def of(cls, summary: pd.DataFrame, speed: str) -> "MainTable":
+        cells, shared = methods(summary)
+        timed = cells[speed].notna().any()
+        chosen = _thinned(cells, speed if timed else "accepted_length")
+        metrics = {"Speed-up": speed} if timed else {}
+        metrics["τ"] = "accepted_length"
+        values = {heading: _pivot(chosen, metric) for heading, metric in metrics.items()}
+        unsound = chosen.drop(ranking.sound(chosen).index)
+        excluded = pd.MultiIndex.from_frame(unsound[["block", "method"]])
+        best = {}
+        for heading, table in values.items():
+            if len(table.columns) == 2:
+                values[heading] = table = table.drop(columns=MEAN)
+            # As printed, so that two values that read alike are both bold.
+            rivals = table.map(lambda value: float(f"{value:.2f}"))
+            rivals.loc[rivals.index.isin(excluded)] = float("nan")
+            best[heading] = rivals == rivals.groupby("block").transform("max")
+        caption = " ".join(_caption(chosen, speed if timed else None, shared, len(chosen) < len(cells)))
+        return cls(values, best, caption, f"tab:{speed.replace('_', '-')}")
+
+    def markdown(self) -> str:
+        datasets = self._any.columns
+        header = ["Method", *(f"{name}: {heading}" for name in datasets for heading in self.values)]
+        rows, bold = [], set()
+        for name, entries in self._rows(datasets):
+            marked = [column for column, (_, best) in enumerate(entries, 1) if best] if entries else [0]
+            bold |= {(len(rows), column) for column in marked}
+            rows.append([name, *([text for text, _ in entries] or [""] * (len(header) - 1))])
+        return f"{Table(header, rows).markdown(bold)}\n{markdown_text(self.caption)}\n"
+
+    def latex(self) -> str:
+        """A whole float, which needs the booktabs package. It spans both columns where one is too narrow."""
+        datasets = self._any.columns
+        sheets = math.ceil(len(datasets) / MOST_DATASETS)
+        size = math.ceil(len(datasets) / sheets)
+        parts = [datasets[start : start + size] for start in range(0, len(datasets), size)]
+        least = sum(max(len(heading), 4) + 2 for heading in self.values)
+        width = max(map(len, self._any.index.get_level_values("method")))
+        width += max(sum(max(len(name) + 2, least) for name in part) for part in parts)
+        kind = "table" if width <= COLUMN_CHARACTERS else "table*"
+        lines = [
+            rf"\begin{{{kind}}}[t]",
+            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            rf"\caption{{{_latex(self.caption)}}}",
+            rf"\label{{{self.label}}}",
+            "\n\\par\\medskip\n".join("\n".join(self._tabular(part)) for part in parts),
+            rf"\end{{{kind}}}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    @property
+    def _any(self) -> pd.DataFrame:
+        return self.values["τ"]
+
+    def _rows(self, datasets: pd.Index) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+        """A name, with each value and whether it is the best. A block's title has no values."""
+        for block, rows in self._any.groupby("block", sort=False):
+            if block:
+                yield block, []
+            for key in rows.index:
+                places = [(heading, name) for name in datasets for heading in self.values]
+                yield (
+                    key[1],
+                    [(number(self.values[h].at[key, n]), self.best[h].at[key, n]) for h, n in places],
+                )
+
+    def _tabular(self, datasets: pd.Index) -> Iterator[str]:
+        span = len(self.values)
+        yield rf"\begin{{tabular}}{{l{'c' * span * len(datasets)}}}"
+        yield r"\toprule"
+        yield "".join(rf" & \multicolumn{{{span}}}{{c}}{{{latex_text(name)}}}" for name in datasets) + r" \\"
+        yield "".join(rf"\cmidrule(lr){{{2 + span * i}-{1 + span * (i + 1)}}}" for i in range(len(datasets)))
+        yield " & ".join(["Method", *[*map(_latex, self.values)] * len(datasets)]) + r" \\"
+        for index, (name, entries) in enumerate(self._rows(datasets)):
+            if not (index and entries):
+                yield r"\midrule"
+            if entries:
+                texts = [rf"\textbf{{{text}}}" if best else text for text, best in entries]
+                yield " & ".join([latex_text(name), *texts]) + r" \\"
+            else:
+                yield rf"\multicolumn{{{1 + span * len(datasets)}}}{{l}}{{\emph{{{latex_text(name)}}}}} \\"
+        yield r"\bottomrule"
+        yield r"\end{tabular}"
+
+
+def _thinned(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Of too many methods, each strategy's best over all datasets: one choice, not one for each dataset."""
+    kept = []
+    for _, block in cells.groupby("block", sort=False):
+        if block["method"].nunique() > MOST_METHODS:
+            scores = block.assign(sound=block.index.isin(ranking.sound(block).index)).groupby(
+                ["strategy", "method"], as_index=False
+            )
+            scores = scores.agg(sound=("sound", "all"), ran=(metric, "count"), mean=(metric, "mean"))
+            best = scores.sort_values(["sound", "ran", "mean"], ascending=False).drop_duplicates("strategy")
+            block = block[block["method"].isin(best["method"])]
+        kept.append(block)
+    return pd.concat(kept).sort_index()
+
+
+def _caption(cells: pd.DataFrame, speed: str | None, shared: str, thinned: bool) -> Iterator[str]:
+    subject = f"{TITLES[speed]} over plain decoding and accepted length" if speed else "Accepted length"
+    setting = ", ".join(filter(None, [display.common_setting(cells), shared]))
+    yield f"{subject} (τ){setting and ': '}{setting}."
+    if speed:
+        timed = cells[(cells["strategy"] != "baseline") & cells[speed].notna()]
+        turns = ", timed in turn with it" if timed["interleaved"].all() else ""
+        prefill = "leaves out" if speed == "speedup" else "includes"
+        yield f"Each speed-up is paired with plain decoding of the same prompts{turns}."
+        yield f"It {prefill} prefill."
+        if len(timed) and timed[f"{speed}_high"].notna().all():
+            reach = (timed[f"{speed}_high"] / timed[speed]).max() - 1
+            yield f"Every 95% interval lies within {math.ceil(100 * reach)}% of its speed-up."
+        elif len(timed):
+            yield "Some speed-ups have too few samples for an interval."
+    yield "τ is the mean number of tokens per round, counting the bonus token."
+    if cells["runner_options"].map(labels.on_recorded_answers).any():
+        yield "Rows marked so were measured on recorded answers, not on the target's."
+    yield "K is the draft length, and N the nodes in the tree."
+    if thinned:
+        yield "Each strategy is shown at its best setup, as chosen on these same prompts."
+    yield "Bold marks the best that is neither lossy nor faulty."
+
+
+def _latex(text: str) -> str:
+    return latex_text(text).replace("τ", r"$\tau$")

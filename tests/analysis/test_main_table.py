@@ -1,0 +1,92 @@
+import shutil
+import subprocess
+
+import pytest
+
+from harness.analysis import load, publish
+from harness.errors import UserError
+from tests.analysis import synthetic
+from tests.analysis.synthetic import plain, store, turn, untimed
+
+HOSTILE = r"$5 & \bad{ 50%_#"
+
+
+def run(folder, dataset, accepted, **facts):
+    """Rounds take as long as a plain step, so a speed-up equals the accepted length."""
+    facts |= {"dataset": dataset, "dataset_hash": dataset, "baseline": f"baseline-{len(dataset)}"}
+    store(folder, facts["baseline"], [plain("a", 12)], **facts)
+    for strategy, tokens in accepted.items():
+        own = {"lossless": "lossy"} if strategy == "medusa" else {}
+        store(folder, f"{strategy}-{len(dataset)}", [turn("a", [(4, tokens - 1, tokens)] * 3)], **facts | own)
+    return folder
+
+
+@pytest.fixture
+def two(tmp_path):
+    run(tmp_path, "gsm8k", {"ngram": 2, "eagle3": 3, "medusa": 5, "mine": 1})
+    return run(tmp_path, HOSTILE, {"ngram": 4, "eagle3": 3, "medusa": 5})
+
+
+def test_methods_by_datasets_with_a_mean_of_all_or_none(two):
+    table = load(two).table("speedup")
+    assert list(table) == [HOSTILE, "GSM8K", "Mean"]
+    assert table.fillna(-1).T.to_dict("list") == {
+        "Plain decoding": [1, 1, 1],
+        "N-gram": [4, 2, 3],
+        "Medusa (lossy)": [5, 5, 5],
+        "EAGLE-3": [3, 3, 3],
+        "mine": [-1, 1, -1],
+    }
+    with pytest.raises(UserError, match="no metric 'label'"):
+        load(two).table("label")
+
+
+def test_the_best_lossless_values_are_bold_and_the_caption_says_what_they_are(two):
+    publish(two, report=False)
+    markdown, latex = ((two / f"tables/main.{kind}").read_text(encoding="utf-8") for kind in ("md", "tex"))
+    assert "| N-gram | **4.00** | **4.00** | 2.00 | 2.00 | **3.00** | **3.00** |" in markdown
+    assert "| Medusa (lossy) | 5.00 | 5.00 | 5.00 | 5.00 | 5.00 | 5.00 |" in markdown
+    assert r"EAGLE-3 & 3.00 & 3.00 & \textbf{3.00} & \textbf{3.00} &" in latex
+    for text in (markdown, latex):
+        assert "is paired" in text and "counting the bonus token" in text and "chain K=4" in text
+    assert "includes prefill" in (two / "tables/main_end_to_end.md").read_text(encoding="utf-8")
+
+
+def test_settings_are_ranked_apart(tmp_path):
+    run(tmp_path, "a", {"ngram": 2}, batch_size=1)
+    for name, turns in (("baseline", [plain("a", 12)]), ("ngram", [turn("a", [(4, 2, 3)] * 3)])):
+        store(tmp_path, name, turns, batch_size=4, dataset="a", dataset_hash="a")
+    table = publish(tmp_path, report=False).table()
+    assert table["a"].filter(like="N-gram").to_dict() == {
+        "N-gram [batch_size=1]": 2,
+        "N-gram [batch_size=4]": 3,
+    }
+    assert (tmp_path / "tables/main.tex").read_text(encoding="utf-8").count(r"\textbf") == 4
+
+
+def test_an_untimed_run_has_no_speed_up_columns(tmp_path):
+    publish(store(tmp_path, "ngram", untimed([turn("a", [(4, 1, 2)] * 3)])), report=False)
+    assert "| Method | Built-in: τ |" in (tmp_path / "tables/main.md").read_text(encoding="utf-8")
+    assert not (tmp_path / "tables/main_end_to_end.md").exists()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+@pytest.mark.parametrize("size", ["narrow", "hostile", "large"])
+def test_the_table_compiles_within_the_margins_of_a_two_column_paper(two, tmp_path_factory, size):
+    folder = two if size == "hostile" else tmp_path_factory.mktemp("run")
+    for index in range({"narrow": 2, "large": 6}.get(size, 0)):
+        facts = {"dataset": f"set{index}", "dataset_hash": str(index), "suffix": f"-{index}"}
+        shapes = {"trees": ["dynamic"], "depths": range(1, 8)} if size == "large" and not index else {}
+        synthetic.sweep(folder, prompts=2, tokens=4, **{"trees": ["dynamic"]} | shapes, **facts)
+    publish(folder, report=False)
+    latex = (folder / "tables/main.tex").read_text(encoding="utf-8")
+    assert latex.count("EAGLE-3") == latex.count(r"\begin{tabular}") == 1 + (size == "large")
+    (folder / "paper.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs}"
+        r"\begin{document}Text.\input{tables/main}\end{document}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout and "too large" not in done.stdout, (
+        done.stdout
+    )
