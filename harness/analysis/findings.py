@@ -1,5 +1,6 @@
 """What a run shows, in sentences: what won, how surely, and what to beware of."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -136,6 +137,12 @@ def _shortfalls(results: Frames, cells: pd.DataFrame) -> Iterator[str]:
             cause = f"{row.runner} has its own way to make such drafts."
         elif own["temperature"]:
             cause = f"{row.runner} may draw or verify drafts by another rule."
+        elif own["tree"] == "adaptive":
+            cause = f"{row.runner} may stop a chain by another rule."
+        elif any(json.loads(own[keys]).get("quantize") for keys in ("options", "model_options")):
+            cause = f"{row.runner} quantises weights in its own way."
+        elif own["ignore_eos"] and row.same_output < 1:
+            cause = f"{row.runner} may go on past the end of an answer with other text."
         elif own["dtype"] != reference["dtype"]:
             cause = f"If it does so in the same dtype too, {row.runner} is misconfigured or has a bug."
         else:

@@ -61,6 +61,20 @@ def test_a_servers_own_lookup_is_no_bug(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"tree": "adaptive", "tree_threshold": 0.5}, "another rule"),
+        ({"options": {"quantize": "int4"}}, "quantises"),
+        ({"model_options": {"quantize": "int8"}}, "quantises"),
+    ],
+)
+def test_an_expected_difference_is_no_bug(tmp_path, facts, cause):
+    add(tmp_path, "engine", **facts)
+    (warning,) = shortfalls(load(add(tmp_path, "llama_cpp", POOR, **facts)))
+    assert cause in warning and "bug" not in warning
+
+
+@pytest.mark.parametrize(
     "other",
     [
         {"draft_length": 3},
