@@ -195,6 +195,8 @@ def _doubts(cells: pd.DataFrame) -> Iterator[str]:
 
 
 def _names(rows: pd.DataFrame, cells: pd.DataFrame) -> str:
+    if 1 < len(rows) < len(cells) and set(rows["cell"]) == set(cells["cell"][cells["status"] == "ok"]):
+        return "every cell that ran"
     return "every cell" if len(rows) == len(cells) > 1 else _listed(list(rows["name"]))
 
 

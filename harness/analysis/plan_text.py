@@ -50,8 +50,8 @@ def caveats(plan: Plan) -> list[str]:
         )
     if estimated := list(plan.candidates["drafter"][~plan.candidates["exact"]].unique()):
         lines.append(
-            f"Acceptance is estimated for {', '.join(estimated)}: a replay is exact only in float32, "
-            "and only for greedy decoding or verify=match."
+            f"Acceptance is estimated for {', '.join(estimated)}: a replay is exact only in float32 "
+            "without model.quantize, and only for greedy decoding or verify=match."
         )
     return [*lines, *stored.notes]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from harness.analysis import load
 from harness.errors import UserError
+from harness.export.checkpoints import DTYPES
 from harness.export.choice import Chooser
 from harness.export.deployments import read_cells
 from harness.export.launch import Site, Step
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--port", type=port, help="(default: 8000, but 30000 for sglang and 8080 for llama.cpp)"
     )
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: the cell's)")
+    parser.add_argument("--dtype", choices=DTYPES, help="(default: the cell's)")
     parser.add_argument(
         "--files",
         type=_absolute,

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from harness.sources import local_path
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+DTYPES = ("float32", "bfloat16", "float16")
 SHIPPED = "pkg://strategies/heads/"
 
 
@@ -83,6 +84,11 @@ class ModelFiles:
 
     def size(self, key: str) -> int | None:
         return value if type(value := self.text_config.get(key)) is int else None
+
+    @property
+    def stored_dtype(self) -> str | None:
+        dtype = self.text_config.get("dtype") or self.text_config.get("torch_dtype")
+        return dtype if dtype in DTYPES else None
 
     @property
     def scales_rope(self) -> bool:

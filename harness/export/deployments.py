@@ -123,12 +123,15 @@ def deployment(facts: store.CellFacts, config: Mapping[str, Any], weights: Mappi
     """A cell by its settings alone. `config` is its resolved config."""
     model, drafter = config.get("model", {}), facts.drafter or ""
     origin = (config.get("strategy") or {}).get("_target_")
+    target = ModelFiles(facts.model, model.get("revision"), str(weights.get(facts.model) or ""))
+    # On recorded answers the target never decodes, so what suited that machine says nothing.
+    usual = target.stored_dtype if facts.runner_options.get("answers") == "recorded" else facts.dtype
     return Deployment(
         facts=facts,
         tree=_tree(facts),
-        target=ModelFiles(facts.model, model.get("revision"), str(weights.get(facts.model) or "")),
+        target=target,
         drafter=ModelFiles(drafter, None, str(weights.get(drafter) or "")),
-        dtype=facts.dtype if model.get("dtype", "auto") == "auto" else model["dtype"],
+        dtype=usual if model.get("dtype", "auto") == "auto" else model["dtype"],
         trust_remote_code=bool(model.get("trust_remote_code")),
         chat_template=model.get("chat_template"),
         is_plugin=bool(origin) and not str(origin).startswith("strategies."),

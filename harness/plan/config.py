@@ -81,7 +81,8 @@ def read_command(composer: Composer) -> Command:
     composer.apply([replace(o, type=OverrideType.FORCE_ADD) for o in own], sweep.config)
     options = structure(PlanConfig, sweep.config.plan, "plan")
     if options.costs_are_a_run:
-        options = replace(options, chains_only=True)
+        sized = any(o.key_or_group == "plan.batch_sizes" for o in own)  # Otherwise the run's are taken.
+        options = replace(options, chains_only=True, batch_sizes=options.batch_sizes if sized else ())
     elif options.server:
         raise UserError("plan.server chooses among the runners of a run. Give its folder as plan.costs.")
     _check(sweep, options)

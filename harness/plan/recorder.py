@@ -95,7 +95,8 @@ class Recorder:
         trimmed = not (drafter.capturable or graphed or rule == "rejection" or self.command.options.costs)
         if not any(len(turn.ranks) for turn in turns):
             raise IncompatibleError("Every output ends at its first token. Raise max_new_tokens.")
-        exact = rule in ("greedy", "match") and parts.target.dtype == torch.float32
+        coarse = parts.target.dtype != torch.float32 or job.cell.model.quantize
+        exact = rule in ("greedy", "match") and not coarse
         if self.command.options.costs_are_a_run:  # A server scores only what its lookup finds.
             trimmed = not (drafter.samples or drafter.taps)
         elif self.command.options.costs and not drafter.capturable:

@@ -43,7 +43,8 @@ def run_plan(composer: Composer, command: Command) -> Results:
             str(options.costs), next(c for c in sweep.cells if not c.is_baseline), options.server
         )
         sweep = _priced(console, sweep, server)
-        command = replace(command, sweep=sweep)
+        options = replace(options, batch_sizes=options.batch_sizes or server.batch_sizes)
+        command = replace(command, sweep=sweep, options=options)
     supplied = _supplied(command, server)
     asked = [job for job in make_jobs(replace(sweep, single=False)) if not job.cell.is_baseline]
     leads = _leads(command, asked)

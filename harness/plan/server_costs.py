@@ -57,6 +57,7 @@ class ServerRun:
                 f"plan.costs={path} has no timed chain with its baseline. Sweep tree=chain on the server."
             )
         self.runner: str = self._baselines["runner"].iloc[0]
+        self.batch_sizes = tuple(sorted(map(int, self._baselines["batch_size"].unique())))
         self.plain = Costs([_cost(VERIFY, row, 0, row.plain_ms) for row in self._baselines.itertuples()])
         self.notes = list(self._caveats(cell))
 
@@ -99,8 +100,8 @@ class ServerRun:
                 if abs(row.accepted_length / ours - 1) > AGREES:
                     yield (
                         f"On these prompts, {runner} gave {name} K={depth} an accepted length of "
-                        f"{row.accepted_length:.2f}, and the replay gives {ours:.2f}. Its predictions are "
-                        "off by as much."
+                        f"{row.accepted_length:.2f}, and the replay gives {ours:.2f}. So go by that run's own "
+                        f"speed-up, {getattr(row, SPEEDUP):.2f}x, and not by the prediction."
                     )
                     return
 

@@ -158,6 +158,12 @@ def test_the_host_port_and_dtype_may_be_given(run, export):
         export("vllm", "--port", "65536")
 
 
+def test_recorded_answers_take_the_checkpoint_s_dtype(run, export):
+    replayed = {"runner": "replay", "runner_options": {"answers": "recorded"}}
+    run.chain("ngram", 2, 2, model=checkpoint("big", torch_dtype="bfloat16"), **replayed)
+    assert export("vllm", "--cell", "ngram")[0][0][3:5] == ["--dtype", "bfloat16"]
+
+
 def test_with_a_converter_the_script_makes_each_file_once(run, export, tmp_path):
     (tmp_path / "bin/python").write_text('#!/bin/sh\nfor last; do :; done\necho "$2" >> "$last"')
     Path("convert.py").touch()

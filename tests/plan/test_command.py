@@ -303,6 +303,19 @@ def test_named_trees_run_and_rejection_sampling_is_an_estimate(server, tmp_path,
     assert any("estimated for eagle3" in line for line in plan_text.caveats(results.plan))
 
 
+@pytest.mark.slow
+def test_a_quantised_target_is_planned_as_an_estimate_and_exported(server, tmp_path, undrawn, capsys):
+    results = plan(tmp_path, f"{server} model.quantize=int8 plan.confirm=1")
+    best = results.plan.best
+    (real,) = results.summary["accepted_length"][results.summary["cell"] == best.cell]
+    assert not best.exact and best.accepted_length == pytest.approx(real, rel=0.05)
+    capsys.readouterr()
+    assert export.main([str(tmp_path), "--to", "vllm"]) == 2
+    assert "model.quantize=int8" in capsys.readouterr().err
+    assert export.main([str(tmp_path), "--to", "llama.cpp"]) == 0
+    assert "-Q8_0.gguf \\\n" in capsys.readouterr().out
+
+
 def test_export_follows_a_real_plans_costs(planned, capsys):
     out, results = planned
     rows = results.plan.candidates.query("nodes == depth and batch_size == 1")

@@ -70,6 +70,7 @@ def test_a_server_s_rounds_price_the_replayed_chains(tmp_path, capsys, undrawn):
     assert replayed == pytest.approx(best.accepted_length)
     notes = " ".join(results.plan.stored.notes)
     assert "no chain of draft, medusa" in notes and "vllm has its own lookup" in notes
+    assert "no prediction" not in notes
 
     capsys.readouterr()
     assert export.main([str(tmp_path / "plan"), "--to", "vllm"]) == 0
