@@ -198,6 +198,7 @@ def _tree(facts: store.CellFacts) -> TreeSize:
     nodes, width = facts.nodes or depth, facts.tree_width or DYNAMIC_WIDTH
     if facts.tree == "adaptive" and facts.tree_threshold:
         return TreeSize("adaptive", depth, depth, 1, facts.tree_threshold)
-    if facts.tree in (None, "chain", "adaptive") or (facts.tree == "dynamic" and 1 in (width, nodes)):
+    narrow = width == 1 and facts.strategy not in ("dflash", "dspark")  # No width limits DDTree.
+    if facts.tree in (None, "chain", "adaptive") or (facts.tree == "dynamic" and (narrow or nodes == 1)):
         return TreeSize.chain(min(depth, nodes))
     return TreeSize("dynamic" if facts.tree == "dynamic" else "other", min(depth, nodes), nodes, width)

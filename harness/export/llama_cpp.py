@@ -60,6 +60,8 @@ class LlamaCpp(Server):
         if cell.strategy in ("dflash", "dspark") and drafter.config:  # Its converter has no default ones.
             keys = drafter.config | (drafter.config.get("dflash_config") or {})
             lacks["names no taps in its config"] = not any(map(keys.get, BLOCK_TAPS))
+            k, width = keys.get("selector_top_k") or 0, drafter.size("hidden_size")
+            lacks["is too narrow for its selector_top_k"] = bool(width and width < k * (k + 1))
         if reason := next((reason for reason, holds in lacks.items() if holds), None):
             return f"llama.cpp cannot run {drafter.path}, which {reason}. Use another drafter or server."
         return None

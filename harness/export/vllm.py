@@ -82,6 +82,10 @@ class VLLM(Server):
                 "vLLM cuts drafts by their confidence and its load. It takes no threshold, so acceptance "
                 "will differ."
             )
+        if cell.facts.verify == "rejection":
+            launch.notes.append(
+                'To sample drafts as the run did, add "draft_sample_method": "probabilistic".'
+            )
         launch.add("--speculative-config", json.dumps(config))
 
 

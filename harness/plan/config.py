@@ -1,8 +1,6 @@
 """The planner's command line: a sweep's overrides, and the keys under `plan`."""
 
 import dataclasses
-import json
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +14,9 @@ from harness.config.composer import Composer, uses_launcher
 from harness.config.schema import CLOSED, ENGINE, Text
 from harness.config.sweep import BASELINE, Sweep, expand
 from harness.errors import UserError
-from harness.sources import locate
 
 USUAL = ("draft", "ngram", "medusa", "eagle3")
-FURTHER = ("eagle", "mtp", "dflash", "dspark")  # planned unasked only where the target has the drafter
-MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+FURTHER = ("eagle", "mtp", "dflash", "dspark")
 REPLAY = "harness.runners.replay.ReplayRunner"
 DEFAULT_DEPTH = 6
 MOST_DEPTH, MOST_SIZES = 32, 32
@@ -47,6 +43,7 @@ class Command:
     sweep: Sweep
     options: PlanConfig
     named_trees: bool  # whether the user chose the sweep's trees, which then run beside the planned ones
+    optional: tuple[str, ...] = ()  # the strategies to drop if the target has no such drafter
 
     @property
     def depth(self) -> int:
@@ -75,9 +72,6 @@ def read_command(composer: Composer) -> Command:
         composer.overrides += composer.parse([f"strategy={','.join(USUAL + FURTHER)}"])
     composer.multirun |= any(o.is_sweep_override() for o in composer.overrides)
     sweep = expand(composer, extra=("plan",))
-    if unasked:
-        kept = [cell for cell in sweep.cells if cell.strategy.name not in FURTHER or _has_drafter(cell)]
-        sweep = replace(sweep, cells=kept)
     composer.apply([replace(o, type=OverrideType.FORCE_ADD) for o in own], sweep.config)
     options = structure(PlanConfig, sweep.config.plan, "plan")
     if options.costs_are_a_run:
@@ -88,20 +82,12 @@ def read_command(composer: Composer) -> Command:
     _check(sweep, options)
     default_tree = composer.compose([]).hydra.runtime.choices.tree
     named = "tree" in given or any(cell.tree and cell.tree.name != default_tree for cell in sweep.cells)
-    command = Command(sweep, options, named)
+    command = Command(sweep, options, named, FURTHER if unasked else ())
     if command.depth > MOST_DEPTH:
         raise UserError(f"A plan searches to a depth of {MOST_DEPTH} at most. Lower draft_length.")
     if len(command.batch_sizes) > MOST_SIZES:
         raise UserError(f"A plan times {MOST_SIZES} batch sizes at most. Give fewer, such as powers of two.")
     return command
-
-
-def _has_drafter(cell: Cell) -> bool:
-    if cell.strategy.name == "mtp" and not cell.drafter_path:
-        with suppress(UserError, OSError, ValueError, AttributeError):  # Loading the target will say why.
-            config = json.loads((locate(cell.model.path, cell.model.revision) / "config.json").read_bytes())
-            return any(map((config.get("text_config") or config).get, MTP_COUNTS))
-    return bool(cell.drafter_path)
 
 
 def _check(sweep: Sweep, options: PlanConfig) -> None:

@@ -14,10 +14,11 @@ from harness.config import Cell
 from harness.config.composer import Composer
 from harness.config.sweep import Sweep, baseline_of
 from harness.engine import Drafter
+from harness.engine.checkpoint import bundled_drafters, tensor_files
 from harness.engine.shapes import DEFAULT_WIDTH, FixedShape, chain
 from harness.errors import IncompatibleError, UserError
 from harness.experiment import folder
-from harness.experiment.inputs import digest
+from harness.experiment.inputs import digest, reads_answers
 from harness.experiment.jobs import Job, drafter_key, make_jobs, runner_class
 from harness.experiment.loader import Loader, Parts
 from harness.experiment.memory import is_out_of_memory
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def run_plan(composer: Composer, command: Command) -> Results:
+    command = without_absent(command)
     console, sweep, loader = Console(), command.sweep, Loader()
     quiet_loading(sweep.cells)
     options, server = command.options, None
@@ -77,6 +79,19 @@ def run_plan(composer: Composer, command: Command) -> Results:
         else:
             clear_outcome(sweep.output_dir)
         return run_jobs(console, composer, sweep, jobs, loader)
+
+
+def without_absent(command: Command) -> Command:
+    def has_drafter(cell: Cell) -> bool:
+        # Looking may fetch the weights, which recorded answers can do without.
+        if cell.strategy.name == "mtp" and not cell.drafter_path and not reads_answers(cell):
+            return bool(
+                bundled_drafters(tensor_files(cell.model.path, cell.model.revision)) - {"medusa_head."}
+            )
+        return bool(cell.drafter_path)
+
+    kept = [c for c in command.sweep.cells if c.strategy.name not in command.optional or has_drafter(c)]
+    return replace(command, sweep=replace(command.sweep, cells=kept))
 
 
 def _priced(console: Console, sweep: Sweep, server: ServerRun) -> Sweep:

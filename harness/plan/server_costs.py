@@ -100,8 +100,8 @@ class ServerRun:
                 if abs(row.accepted_length / ours - 1) > AGREES:
                     yield (
                         f"On these prompts, {runner} gave {name} K={depth} an accepted length of "
-                        f"{row.accepted_length:.2f}, and the replay gives {ours:.2f}. So go by that run's own "
-                        f"speed-up, {getattr(row, SPEEDUP):.2f}x, and not by the prediction."
+                        f"{row.accepted_length:.2f}, and the replay gives {ours:.2f}. So go by that run's "
+                        f"own speed-up, {getattr(row, SPEEDUP):.2f}x, and not by the prediction."
                     )
                     return
 

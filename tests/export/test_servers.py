@@ -14,6 +14,7 @@ from tokenizers.models import WordLevel
 from harness.export.servers import SERVERS
 from harness.export.sglang import LONGER_CONTEXT
 from tests.export.conftest import checkpoint
+from tests.tiny import CONFORMANCE
 
 VLLM = ["vllm", "serve", "org/target", "--dtype", "float32", "--port", "8000", "--max-num-seqs", "1"]
 SGLANG = (
@@ -229,6 +230,12 @@ def test_the_other_strategies(run, export, refusal, strategy, sglang, llama):
         assert f"has no {strategy} strategy" in refusal("llama.cpp", "--cell", strategy)
 
 
+def test_a_ddtree_of_width_one_is_no_chain(run, export):
+    run.add("dflash", 2, tree="dynamic", draft_length=7, nodes=31, tree_width=1, verify="rejection")
+    comments = export("vllm", "--cell", "dflash")[1]
+    assert "neither measured nor predicted" in comments and "draft_sample_method" in comments
+
+
 def test_deepspec_s_dflash_is_served_as_a_dspark(run, export):
     drafter = checkpoint("block", architectures=["Qwen3DSparkModel"], markov_rank=0)
     run.chain("dflash", 2, 3, drafter=drafter, options={"full_block": True, "taps": None})
@@ -240,6 +247,8 @@ def test_llama_cpp_refuses_what_its_converter_would(run, refusal):
     run.chain("dspark", 2, 3, drafter=checkpoint("gated", markov_head_type="gated")).chain("mtp", 2, 3)
     run.chain("dflash", 2, 3, drafter=checkpoint("tapless", dflash_config={"mask_token_id": 1}))
     run.chain("dflash-theirs", 2, 3, drafter=checkpoint("theirs", speculators_model_type="dflash"))
+    run.chain("dflash-narrow", 2, 3, drafter=str(CONFORMANCE / "dflash2"))
+    assert "selector_top_k" in refusal("llama.cpp", "--cell", "dflash-narrow")
     assert "names no taps" in refusal("llama.cpp", "--cell", "dflash")
     assert "layout of speculators" in refusal("llama.cpp", "--cell", "dflash-theirs")
     assert "Markov head of type gated" in refusal("llama.cpp", "--cell", "dspark")

@@ -24,6 +24,7 @@ from harness.plan.costs import read_costs
 from harness.plan.ranks import read_ranks
 from harness.plan.replay import Replay
 from harness.plan.round_timer import RoundTimer
+from harness.plan.run import without_absent
 from tests.tiny import CONFORMANCE
 
 TINY = [
@@ -163,14 +164,13 @@ def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, u
     assert "Running 0 of" in capsys.readouterr().out
 
 
-def test_without_a_strategy_every_drafter_of_the_target_is_planned(tmp_path):
+def test_without_a_strategy_every_drafter_of_the_target_is_planned():
     def strategies(*overrides):
-        cells = read_command(Composer([*TINY, *overrides], "plan")).sweep.cells
+        cells = without_absent(read_command(Composer([*TINY, *overrides], "plan"))).sweep.cells
         return {cell.strategy.name for cell in cells} - {"baseline", "draft", "ngram", "medusa", "eagle3"}
 
     assert strategies("model.drafters.dflash=mine") == {"dflash"}
-    (tmp_path / "config.json").write_text('{"text_config": {"mtp_num_hidden_layers": 1}}')
-    assert strategies(f"model.path={quote(str(tmp_path))}") == {"mtp"}
+    assert strategies(f"model.path={quote(str(CONFORMANCE / 'mtp'))}") == {"mtp"}
 
 
 def test_a_block_drafter_is_recorded_at_each_depth(tmp_path, undrawn):
