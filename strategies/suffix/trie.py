@@ -22,7 +22,7 @@ RECORD = np.dtype(
         ("after", np.int32),  # the next sibling, by falling count
         ("before", np.int32),  # the first sibling's is the last
         ("place", np.int32),  # for a leaf, its last token in the text
-        ("collision", np.int32),  # the next node in its hash bucket
+        ("collision", np.int32),  # the next node in its hash bucket; an only child is in none
     ]
 )
 NONE, ROOT = np.int32(0), np.int32(1)  # Plain integers would have each function compiled several times.
@@ -32,9 +32,12 @@ RESERVED = 2
 # A stencil has a row for each node that a shape allows, the root's first. The columns are its first child's
 # row and its next sibling's, or 0 for none, and how many ranks it lies beyond its elder sibling.
 BELOW, BESIDE, SKIP = range(3)
+allocating = njit(cache=True, error_model="numpy")
+# With its runtime, numba counts references to the arrays in every call, which doubles the time.
+compiled = njit(cache=True, error_model="numpy", _nrt=False)
 
 
-@njit(cache=True)
+@compiled
 def new_record(nodes: np.ndarray, token: int) -> int:
     state = nodes[NONE]
     if state.collision:
@@ -48,12 +51,12 @@ def new_record(nodes: np.ndarray, token: int) -> int:
     return node
 
 
-@njit(cache=True)
+@compiled
 def first_child(nodes: np.ndarray, node: int) -> int:
     return nodes[nodes[node].place or node].child
 
 
-@njit(cache=True)
+@compiled
 def find(nodes: np.ndarray, buckets: np.ndarray, node: int, token: int) -> int:
     """The child for `token`, or NONE."""
     child = first_child(nodes, node)
@@ -61,25 +64,29 @@ def find(nodes: np.ndarray, buckets: np.ndarray, node: int, token: int) -> int:
         return child
     if not nodes[child].after:
         return NONE
-    child = buckets[_hash(node, token) % len(buckets)]
+    child = buckets[_bucket(buckets, node, token)]
     while child and not (nodes[child].parent == node and nodes[child].token == token):
         child = nodes[child].collision
     return child
 
 
-@njit(cache=True)
+@allocating
 def extend(
     nodes: np.ndarray, buckets: np.ndarray, depth: int, text: np.ndarray, start: int, last: int
 ) -> int:
     """Count the strings that end in `text[start:]`. `last` is the text's last record; returns the new one."""
+    endings = np.zeros(depth, np.int32)  # by size, the nodes of the strings before `end`, where known
     for end in range(start, len(text)):
-        place = new_record(nodes, text[end])
+        place, node = new_record(nodes, text[end]), ROOT
         for size in range(min(depth, end + 1)):
-            parent = ROOT
-            for token in text[end - size : end]:
-                if not nodes[parent].place:
-                    parent = find(nodes, buckets, parent, token)
+            parent, endings[size] = endings[size], node
+            if not parent:
+                parent = ROOT
+                for index in range(end - size, end):
+                    if not nodes[parent].place:
+                        parent = find(nodes, buckets, parent, text[index])
             if nodes[parent].place:  # This string is unique, and so are the longer ones.
+                endings[size + 1 :] = NONE
                 break
             node = find(nodes, buckets, parent, text[end])
             if not node:
@@ -95,7 +102,7 @@ def extend(
     return last
 
 
-@njit(cache=True)
+@compiled
 def remove(nodes: np.ndarray, buckets: np.ndarray, head: int) -> None:
     """Take out the text that follows the record `head`, with all that it added."""
     while head:
@@ -124,7 +131,7 @@ class _Offer(NamedTuple):
     size: int  # of its string
 
 
-@njit(cache=True)
+@allocating
 def search(
     nodes: np.ndarray,
     buckets: np.ndarray,
@@ -158,8 +165,8 @@ def search(
 
     for size in range(1, min(depth, len(text))):
         match = ROOT
-        for token in text[-size:]:
-            match = find(nodes, buckets, match, token) if match else NONE
+        for index in range(len(text) - size, len(text)):
+            match = find(nodes, buckets, match, text[index]) if match else NONE
         if not (match and first_child(nodes, match)):  # Nothing follows a longer match either.
             break
         budget = min(len(tokens) - 1, np.float32(size) * factor + offset + 1e-6)
@@ -186,27 +193,47 @@ def search(
     return rival
 
 
-@njit(cache=True)
-def _hash(node: int, token: int) -> int:
-    return (np.int64(node) * 0x9E3779B1 + np.int64(token) * 0x7FEB352D) >> 8  # type: ignore[return-value]
+@compiled
+def _bucket(buckets: np.ndarray, parent: int, token: int) -> int:
+    return ((np.int64(parent) * 0x9E3779B1 + np.int64(token) * 0x7FEB352D) >> 8) % len(buckets)  # type: ignore[return-value]
 
 
-@njit(cache=True)
+@compiled
+def _hash(nodes: np.ndarray, buckets: np.ndarray, node: int) -> None:
+    bucket = _bucket(buckets, nodes[node].parent, nodes[node].token)
+    nodes[node].collision, buckets[bucket] = buckets[bucket], node
+
+
+@compiled
+def _unhash(nodes: np.ndarray, buckets: np.ndarray, node: int) -> None:
+    bucket = _bucket(buckets, nodes[node].parent, nodes[node].token)
+    other = buckets[bucket]
+    if other == node:
+        buckets[bucket] = nodes[node].collision
+    else:
+        while nodes[other].collision != node:
+            other = nodes[other].collision
+        nodes[other].collision = nodes[node].collision
+
+
+@compiled
 def _free(nodes: np.ndarray, node: int) -> None:
     nodes[node].collision, nodes[NONE].collision = nodes[NONE].collision, node
     nodes[NONE].occurrences -= 1
 
 
-@njit(cache=True)
+@compiled
 def _add_leaf(nodes: np.ndarray, buckets: np.ndarray, parent: int, place: int) -> None:
-    node = new_record(nodes, nodes[place].token)
-    bucket = _hash(parent, nodes[place].token) % len(buckets)
+    node, first = new_record(nodes, nodes[place].token), nodes[parent].child
     nodes[node].parent, nodes[node].place = parent, place
-    nodes[node].collision, buckets[bucket] = buckets[bucket], node
+    if first:
+        _hash(nodes, buckets, node)
+        if not nodes[first].after:
+            _hash(nodes, buckets, first)
     _link(nodes, node, NONE)
 
 
-@njit(cache=True)
+@compiled
 def _raise(nodes: np.ndarray, node: int) -> None:
     """On reaching its predecessor's count, a node goes ahead of all with that count, as upstream's does."""
     record = nodes[node]
@@ -220,20 +247,17 @@ def _raise(nodes: np.ndarray, node: int) -> None:
     _link(nodes, node, ahead)
 
 
-@njit(cache=True)
+@compiled
 def _lower(nodes: np.ndarray, buckets: np.ndarray, node: int) -> None:
     record = nodes[node]
     record.occurrences -= 1
     if not record.occurrences:
         _unlink(nodes, node)
-        bucket = _hash(record.parent, record.token) % len(buckets)
-        other = buckets[bucket]
-        if other == node:
-            buckets[bucket] = record.collision
-        else:
-            while nodes[other].collision != node:
-                other = nodes[other].collision
-            nodes[other].collision = record.collision
+        first = nodes[record.parent].child
+        if first:
+            _unhash(nodes, buckets, node)
+            if not nodes[first].after:
+                _unhash(nodes, buckets, first)
         _free(nodes, node)
     elif record.parent != ROOT:
         behind = record.after
@@ -243,7 +267,7 @@ def _lower(nodes: np.ndarray, buckets: np.ndarray, node: int) -> None:
         _link(nodes, node, behind)
 
 
-@njit(cache=True)
+@compiled
 def _link(nodes: np.ndarray, node: int, behind: int) -> None:
     """Put a node among its siblings, just ahead of `behind`, or last if that is NONE."""
     record, parent = nodes[node], nodes[nodes[node].parent]
@@ -256,7 +280,7 @@ def _link(nodes: np.ndarray, node: int, behind: int) -> None:
     successor.before = node
 
 
-@njit(cache=True)
+@compiled
 def _unlink(nodes: np.ndarray, node: int) -> None:
     record, parent = nodes[node], nodes[nodes[node].parent]
     nodes[record.after or parent.child].before = record.before

@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -154,6 +155,16 @@ def test_the_memory_limit_drops_the_oldest_outputs_and_says_so(target):
     drafter.index.extend("long", np.zeros(300, int))
     list(engine.generate([Request("0", PROMPTS[0], 2)]))
     assert "max_memory_mib=1" in engine.notes[0]
+
+
+def test_the_compiled_code_lets_go_of_an_index():
+    index = SuffixIndex(4, 100)
+    for key in range(2):
+        index.begin(key)
+        index.extend(key, np.arange(5))
+    arrays = weakref.ref(index.nodes), weakref.ref(index.buckets)
+    del index
+    assert [array() for array in arrays] == [None, None]
 
 
 def test_only_what_was_output_enters_the_global_index(target):
