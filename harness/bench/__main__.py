@@ -10,12 +10,13 @@ from pathlib import Path
 from harness.analysis.tables import one_line
 from harness.bench import llama_bench, report, steps, suite, synthetic
 from harness.bench.models import PRETRAINED, BenchModel, Options
+from harness.bench.synthetic_drafters import BLUEPRINTS
 from harness.config import user_errors
 from harness.engine.loading import choose_device
 from harness.errors import UserError
 from harness.sources import locate
 
-WITH_CHECKPOINTS = ("draft", "eagle3", "medusa")
+WITH_CHECKPOINTS = ("draft", "medusa", *BLUEPRINTS)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -13,6 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
+import pandas as pd
+
 from harness.analysis import Results
 from harness.bench import suite, sweeps, synthetic
 from harness.bench.models import BenchModel, Options
@@ -24,6 +26,7 @@ T = TypeVar("T")
 Found = dict[str, Any]
 CONFORMANCE = provenance.ROOT / "tests/fixtures/conformance"
 PROMPTS = ["dataset=file", path("dataset.path", CONFORMANCE / "prompts.jsonl")]
+TRAINED = ("medusa", "eagle", "eagle3", "mtp", "dflash", "dspark")  # Each has its folder there.
 KEPT = ["cell", "dtype", "backend", "graphs", "kernels", "lossless", "accepted_length", "speedup", "notes"]
 
 
@@ -38,7 +41,7 @@ class Machine:
     def tiny_target(self, interpreted: bool = False) -> list[str]:
         """The conformance target with its drafters. Triton's interpreter is too slow for every CPU step."""
         folders = {"path": "target", "drafters.draft": "target"}
-        folders |= {f"drafters.{name}": name for name in ("eagle3", "medusa")}
+        folders |= {f"drafters.{name}": name for name in TRAINED}
         return [
             *(path(f"model.{key}", CONFORMANCE / name) for key, name in folders.items()),
             *PROMPTS,
@@ -82,6 +85,28 @@ def sweep(machine: Machine) -> Found:
         ["strategy=ngram", "draft_length=2", "max_new_tokens=3", "dataset.limit=1"],
     )
     return _cells(sweeps.sweep([*machine.tiny_target(interpreted=True), *sizes]))
+
+
+def strategy(name: str, machine: Machine) -> Found:
+    """Greedy and sampled, as a chain and a tree, alone and in a batch that is padded."""
+    sizes = machine.pick(["batch_size=1,4", "max_new_tokens=64"], ["batch_size=4", "max_new_tokens=8"])
+    common = [*machine.tiny_target(), f"strategy={name}", "tree=chain,dynamic", "ignore_eos=true", *sizes]
+    results = sweeps.sweep([*common, "sampling.temperature=0,1"])
+    cells = results.summary.query("strategy != 'baseline'")
+    if idle := list(cells["cell"][~(cells["acceptance_rate"] > 0)]):  # A wrong draft is still lossless.
+        raise UserError(f"Nothing was accepted in: {', '.join(idle)}.")
+    return _cells(results)
+
+
+def adaptive(machine: Machine) -> Found:
+    """A graph masks the nodes that an eager round never drafts, so both must give the same rounds."""
+    names = machine.pick(["draft", "ngram", "suffix", *TRAINED], ["suffix", "dspark"])
+    common = [*machine.tiny_target(), f"strategy={','.join(names)}", "tree=adaptive", "batch_size=4"]
+    common += ["sampling.temperature=0,1", f"max_new_tokens={machine.pick(48, 8)}"]
+    results = sweeps.sweep([*common, "cuda_graphs=true,false"])
+    cells = results.summary.assign(eager=results.summary["overrides"].str.contains(sweeps.EAGER))
+    _compare_rounds(results, cells, "eager", ["temperature"], "A graph differs from the eager round")
+    return _cells(results)
 
 
 def sampled_sweep(machine: Machine) -> Found:
@@ -146,13 +171,7 @@ def replay(machine: Machine) -> Found:
         ["strategy=eagle3", "max_new_tokens=8"],
     )
     results = sweeps.sweep([*machine.tiny_target(), "runner=engine,replay", *sizes])
-    rounds = results.rounds.merge(results.summary[["cell", "runner", "tree"]])
-    keys = ["strategy", "tree", "prompt_id", "round"]
-    accepted = rounds[rounds["strategy"] != "baseline"].pivot(index=keys, columns="runner", values="accepted")
-    if differing := list(accepted.index[accepted["engine"] != accepted["replay"]]):
-        raise UserError(
-            f"Replay differs from the engine in {len(differing)} rounds, first in {differing[0]}."
-        )
+    _compare_rounds(results, results.summary, "runner", ["tree"], "Replay differs from the engine")
     return _cells(results)
 
 
@@ -192,6 +211,17 @@ def section(name: str, machine: Machine) -> Found:
     return measure()
 
 
+def _compare_rounds(results: Results, cells: pd.DataFrame, side: str, keys: list[str], fault: str) -> None:
+    """Cells that agree in strategy and `keys`, and differ in `side`, must draft and accept alike."""
+    rounds = results.rounds.query("strategy != 'baseline'").merge(cells[["cell", side, *keys]])
+    first, second = (
+        part.set_index(["strategy", *keys, "prompt_id", "round"])[["drafted", "accepted"]]
+        for _, part in rounds.groupby(side)
+    )
+    if differing := list((gaps := first - second).index[gaps.ne(0).any(axis=1)]):
+        raise UserError(f"{fault} in {len(differing)} rounds, first in {differing[0]}.")
+
+
 def _cells(results: Results) -> Found:
     return {"cells": json.loads(results.summary[KEPT].to_json(orient="records"))}
 
@@ -203,6 +233,8 @@ STEPS: dict[str, Callable[[Machine], Found]] = {
     "sampling": tests("tests/engine/test_sampling.py", "argmax_draft"),
     "sweep": sweep,
     "sampled-sweep": sampled_sweep,
+    **{name: partial(strategy, name) for name in ("suffix", "eagle", "mtp", "dflash", "dspark")},
+    "adaptive": adaptive,
     "batches": batches,
     "long-context": long_context,
     "hybrid": hybrid,

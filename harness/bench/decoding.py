@@ -12,6 +12,7 @@ import pandas as pd
 from harness.bench import steps, sweeps
 from harness.bench.findings import Findings
 from harness.bench.models import DRAFT_LENGTH, FULL, BenchModel, Options
+from harness.bench.synthetic_drafters import BLUEPRINTS
 from spec_kernels.quantised import SCHEMES
 
 BASELINE = "baseline"
@@ -43,7 +44,17 @@ def trees(model: BenchModel, options: Options) -> Findings:
     """EAGLE-3 against our baseline. Acceptance varies by prompt, so it takes more and longer ones."""
     if "eagle3" not in model.drafters:
         return Findings({}, notes=[f"{model.name} has no EAGLE-3 head, so no tree was timed."])
-    found = _sweep(model, options, 2, ["strategy=eagle3"], *TREES)
+    return _over_baseline(_sweep(model, options, 2, ["strategy=eagle3"], *TREES))
+
+
+def drafters(model: BenchModel, options: Options) -> Findings:
+    """Every strategy that the model has a drafter for, as a chain, a tree and an adaptive chain."""
+    model = model.on_disk(BLUEPRINTS)
+    overrides = [f"strategy={','.join([*model.drafters, 'suffix'])}", "tree=chain,dynamic,adaptive"]
+    return _over_baseline(_sweep(model, options, 1, [*overrides, "draft_length=4"]))
+
+
+def _over_baseline(found: Findings) -> Findings:
     for unit in ("tokens/s", "ms/round"):
         table = found.samples[unit]
         for case in table.columns.drop(BASELINE):
@@ -104,9 +115,9 @@ def _sweep(
     cells = results.summary[results.summary["status"] == "ok"]
     cells = cells.set_index("cell").assign(case=[_case(cell) for cell in cells.itertuples()])
     rounds = results.rounds.groupby(["prompt_id", results.rounds["cell"].map(cells["case"])])
-    seconds, tokens, counts = (
+    seconds, tokens, nodes, counts = (
         column.unstack().reindex(columns=cells["case"])
-        for column in (rounds["seconds"].sum(), rounds["emitted"].sum(), rounds.size())
+        for column in (*(rounds[name].sum() for name in ("seconds", "emitted", "drafted")), rounds.size())
     )
     if model.shape:  # What a random drafter gets accepted means nothing.
         tokens[list(cells["case"][cells["strategy"] != BASELINE])] = float("nan")
@@ -114,6 +125,7 @@ def _sweep(
         "tokens/s": tokens / seconds,
         "ms/round": 1e3 * seconds / counts,
         "tokens/round": tokens / counts,
+        "nodes/round": nodes / counts,
     }
     if options.device == "cpu":  # A GPU's phases come from an eager pass, which says little of its graphs.
         shares = cells.set_index("case")[["verify_share", "cache_share", "host_share"]].dropna()
@@ -141,6 +153,7 @@ def _case(cell: Any) -> str:
         return f"transformers {MODES[cell.strategy]}, {cell.dtype}"
     if cell.strategy == BASELINE:
         return BASELINE
-    tree = "chain of" if cell.tree == "chain" else f"{cell.tree} {cell.nodes:.0f}, depth"
+    chains = {"chain": "chain of", "adaptive": "adaptive, up to"}
+    tree = chains.get(cell.tree, f"{cell.tree} {cell.nodes:.0f}, depth")
     name = f"{copy} self-draft" if (copy := json.loads(cell.options).get("quantize")) else cell.strategy
     return f"{name}, {tree} {cell.draft_length:.0f}"

@@ -1,5 +1,6 @@
 """What is measured: a target and its drafters."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class Options:
 
 @dataclass(frozen=True)
 class BenchModel:
-    """A checkpoint at `path`, or with `shape`, a synthetic model and its EAGLE-3 head."""
+    """A checkpoint at `path`, or with `shape`, a synthetic model and its drafters."""
 
     name: str
     path: str = ""
@@ -54,11 +55,11 @@ class BenchModel:
         # A folder is labelled by its last part, so that the report holds no path of this machine.
         return cls(Path(name).resolve().name if Path(name).exists() else name, name)
 
-    def on_disk(self) -> "BenchModel":
+    def on_disk(self, drafters: Collection[str] = ("eagle3",)) -> "BenchModel":
         if not self.shape:
             return self
-        folder = synthetic.checkpoint(self.name)
-        return replace(self, path=str(folder), drafters={"eagle3": str(folder / "eagle3")})
+        folder = synthetic.checkpoint(self.name, drafters)
+        return replace(self, path=str(folder), drafters={name: str(folder / name) for name in drafters})
 
     @property
     def strategies(self) -> list[str]:

@@ -45,6 +45,7 @@ def _kernels(axes: Axes, rows: pd.DataFrame) -> None:
 PANELS: dict[str, Callable[[Axes, pd.DataFrame], None]] = {
     "decode": _rates,
     "trees": _rates,
+    "drafters": _rates,
     "passes": _passes,
     "kernels": _kernels,
 }

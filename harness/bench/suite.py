@@ -18,6 +18,7 @@ from harness.experiment import provenance
 SECTIONS: dict[str, Callable[[BenchModel, Options], Findings]] = {
     "decode": decoding.decode,
     "trees": decoding.trees,
+    "drafters": decoding.drafters,
     "passes": passes,
     "prefill": prefill,
     "quantised": decoding.quantised,
@@ -39,6 +40,7 @@ def pieces(
     first, draft = models[0], models[0].drafters.get("draft")
     chosen = {
         "kernels": [first if first.shape else BenchModel.named(synthetic.LLAMA_8B)],
+        "drafters": [first],
         "prefill": [first],
         **dict.fromkeys(("quantised", "formats", "fidelity", "memory"), models[-1:]),
         "growth": [BenchModel(f"{first.name}'s draft model", draft) if draft else first],

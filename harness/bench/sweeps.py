@@ -14,6 +14,7 @@ from harness.errors import UserError
 LAYER_KERNELS = {"tree_attention", "add_rms_norm", "silu_mul"}
 HYBRID_KERNELS = {"tree_attention", "rms_norm"}  # Its blocks are not fused as a whole.
 ON_THE_HOST = ("ngram", "suffix")  # They can't be captured, so that a graph holds only the target's part.
+EAGER = "cuda_graphs=False"  # as a sweep writes it among a cell's overrides
 
 
 def path(key: str, value: str | Path) -> str:
@@ -47,7 +48,8 @@ def _faults(cell: Any, strict: bool) -> Iterator[str]:
     if cell.status == "failed" or (strict and cell.status != "ok") or cell.lossless == "fault":
         yield f"{'it is not lossless' if cell.status == 'ok' else cell.status}. {cell.reason}"
     elif strict and cell.runner == "engine":
-        graphs = "off" if cell.device == "cpu" else "target" if cell.strategy in ON_THE_HOST else "round"
+        is_eager = cell.device == "cpu" or EAGER in cell.overrides
+        graphs = "off" if is_eager else "target" if cell.strategy in ON_THE_HOST else "round"
         if cell.graphs != graphs:
             yield f"it has graphs={cell.graphs}, not {graphs}. {cell.notes}"
         # Under backend=triton no kernel gives way to its twin, but a layer that is not fused calls none.

@@ -1,7 +1,7 @@
 """Random weights in real shapes, made with no network. They tell a round's cost, never its acceptance."""
 
-import json
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen3_5TextConfig
 
-from harness.bench import steps
+from harness.bench import steps, synthetic_drafters
 from harness.engine.loading import choose_device
 
 CACHE = Path("results/runs/synthetic")
@@ -28,7 +27,6 @@ class Dimensions:
     heads: int
     kv_heads: int
     vocabulary: int
-    draft_vocabulary: int
     spread: float  # of the weights
 
     @property
@@ -81,17 +79,17 @@ class HybridDimensions(Dimensions):
 LLAMA_8B = "synthetic-llama-3.1-8b"
 SHAPES = {
     # A small spread, so that a deep random network does not magnify 16-bit rounding past the load-time probe.
-    LLAMA_8B: Dimensions(32, 4096, 14336, 32, 8, 128256, 32000, spread=0.005),
+    LLAMA_8B: Dimensions(32, 4096, 14336, 32, 8, 128256, spread=0.005),
     # Its attention is far from uniform, so that reading the wrong keys changes its tokens.
-    "synthetic-small": Dimensions(4, 1024, 2048, 8, 2, 128256, 32000, spread=0.04),
-    "synthetic-tiny": Dimensions(3, 32, 48, 2, 1, 256, 64, spread=0.1),
-    "synthetic-qwen3.5-0.8b": HybridDimensions(24, 1024, 3584, 8, 2, 248320, 32000, spread=0.01),
-    "synthetic-tiny-hybrid": HybridDimensions(4, 32, 48, 2, 1, 256, 64, spread=0.1),
+    "synthetic-small": Dimensions(4, 1024, 2048, 8, 2, 128256, spread=0.04),
+    "synthetic-tiny": Dimensions(3, 32, 48, 2, 1, 256, spread=0.1),
+    "synthetic-qwen3.5-0.8b": HybridDimensions(24, 1024, 3584, 8, 2, 248320, spread=0.01),
+    "synthetic-tiny-hybrid": HybridDimensions(4, 32, 48, 2, 1, 256, spread=0.1),
 }
 
 
-def checkpoint(name: str) -> Path:
-    """A target with a tokenizer of bytes, and its head in `eagle3/`. It is written once, and then kept."""
+def checkpoint(name: str, drafters: Iterable[str] = ("eagle3",)) -> Path:
+    """A target with a tokenizer of bytes, and a folder for each of `drafters`. All are written once."""
     shape, folder = SHAPES[name], (CACHE / name).resolve()
     CACHE.mkdir(parents=True, exist_ok=True)
     done = folder / "shape.txt"
@@ -101,6 +99,8 @@ def checkpoint(name: str) -> Path:
             shutil.rmtree(folder, ignore_errors=True)
             steps.call(partial(_write, shape, folder))  # apart, so that it is in no section's peak memory
             done.write_text(repr(shape))
+        if lacking := [each for each in drafters if not (folder / each / "config.json").exists()]:
+            steps.call(partial(_write_drafters, shape, folder, lacking))
     return folder
 
 
@@ -110,7 +110,11 @@ def _write(shape: Dimensions, folder: Path) -> None:
         module = AutoModelForCausalLM.from_config(shape.config(), dtype=torch.bfloat16)
     module.save_pretrained(folder, max_shard_size="4GB")
     _tokenizer().save_pretrained(folder)
-    _write_head(shape, folder / "eagle3")
+
+
+def _write_drafters(shape: Dimensions, folder: Path, drafters: list[str]) -> None:
+    for strategy in drafters:
+        synthetic_drafters.write(strategy, shape.config(), folder / strategy)
 
 
 def _tokenizer() -> Any:
@@ -119,28 +123,3 @@ def _tokenizer() -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
-
-
-def _write_head(shape: Dimensions, folder: Path) -> None:
-    """In the original layout, so that it goes through the reader that real ones do."""
-    hidden, keys = shape.hidden, shape.kv_heads * shape.head_size
-    matrices = {
-        "fc": (hidden, 3 * hidden),
-        "midlayer.self_attn.q_proj": (hidden, 2 * hidden),
-        "midlayer.self_attn.k_proj": (keys, 2 * hidden),
-        "midlayer.self_attn.v_proj": (keys, 2 * hidden),
-        "midlayer.self_attn.o_proj": (hidden, hidden),
-        "midlayer.mlp.gate_proj": (shape.inner, hidden),
-        "midlayer.mlp.up_proj": (shape.inner, hidden),
-        "midlayer.mlp.down_proj": (hidden, shape.inner),
-        "lm_head": (shape.draft_vocabulary, hidden),
-    }
-    norms = ("midlayer.hidden_norm", "midlayer.input_layernorm", "midlayer.post_attention_layernorm", "norm")
-    weights = {name: shape.spread * torch.randn(size) for name, size in matrices.items()}
-    weights |= {name: torch.ones(hidden) for name in norms}
-    tensors = {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()}
-    tensors["d2t"] = torch.zeros(shape.draft_vocabulary, dtype=torch.long)
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    config = shape.sizes() | {"num_hidden_layers": 1, "draft_vocab_size": shape.draft_vocabulary}
-    (folder / "config.json").write_text(json.dumps(config))

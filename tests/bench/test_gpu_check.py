@@ -132,6 +132,13 @@ def test_a_replay_that_differs_from_the_engine_fails(monkeypatch):
         checks.replay(CPU)
 
 
+@pytest.mark.slow
+def test_a_strategy_that_is_lossless_but_accepts_nothing_fails(monkeypatch):
+    monkeypatch.setattr("strategies.suffix.drafter.search", lambda *_: 0.0)
+    with pytest.raises(UserError, match="Nothing was accepted in: suffix"):
+        checks.strategy("suffix", CPU)
+
+
 def test_a_skipped_cell_fails_a_strict_sweep():
     sweep = partial(
         sweeps.sweep, [*CPU.tiny_target(), "strategy=medusa", "draft_length=9", "max_new_tokens=2"]

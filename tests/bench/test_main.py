@@ -75,9 +75,22 @@ def test_prefill_sets_a_prompt_against_one_a_tenth_as_long(here, monkeypatch):
 def test_a_synthetic_drafter_has_a_cost_and_no_rate(here, tmp_path):
     found, ratios = bench(tmp_path, "--models", "synthetic-tiny", "--sections", "trees")
     drafted = found[found["case"].str.startswith("eagle3")]
-    assert set(drafted["unit"]) == {"ms/round", decoding.BOOKKEEPING} and drafted["case"].nunique() == 6
+    assert set(drafted["unit"]) == {"ms/round", "nodes/round", decoding.BOOKKEEPING}
+    assert drafted["case"].nunique() == 6
     assert len(ratios) == 6 and ratios["measure"].str.endswith("ms/round").all()
     assert "random weights" in (tmp_path / "bench.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "model", ["synthetic-tiny", pytest.param("synthetic-tiny-hybrid", marks=pytest.mark.slow)]
+)
+def test_every_synthetic_drafter_loads_whole_and_is_timed_under_three_trees(here, tmp_path, model):
+    found, ratios = bench(tmp_path, "--models", model, "--sections", "drafters")
+    nodes = found[found["unit"] == "nodes/round"].set_index("case")["median"]
+    for strategy in ("eagle", "eagle3", "mtp", "dflash", "dspark"):
+        assert nodes[[f"{strategy}, chain of 4", f"{strategy}, dynamic 8, depth 4"]].tolist() == [4, 8]
+        assert nodes[f"{strategy}, adaptive, up to 4"] == 0
+    assert len(ratios) == 18
 
 
 def test_the_suffix_section_drafts_from_what_it_indexed(here, monkeypatch, tmp_path):
