@@ -9,6 +9,8 @@ from harness.engine import Draft, Drafter, Engine, Ranking, Request, Sampling, s
 from harness.errors import UserError
 from strategies.draft import DraftModel
 from strategies.medusa import Medusa
+from strategies.suffix import Suffix
+from tests.engine.test_greedy import STRATEGIES
 from tests.tiny import CONFORMANCE, PROMPTS, TARGET, decode, outputs, reference, traces
 
 WARM = Sampling(1.3)
@@ -62,16 +64,23 @@ def test_the_chain_stops_where_the_greatest_probability_is_too_low(target):
     assert {0, 1, 4} <= lengths(done)
 
 
-@pytest.mark.parametrize("strategy", ["draft", "ngram", "medusa", "eagle3"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "suffix"])
 def test_output_is_the_targets_and_a_threshold_of_zero_is_a_chain(target, drafters, strategy):
+    """Alone, a request stops its drafter early. In the test of exactness, a batch only masks it."""
+    drafter = Suffix(target, max_cached_requests=0) if strategy == "suffix" else drafters[strategy]
+    cut = shapes.adaptive(3, 0.5 if strategy == "suffix" else 0.6)  # A match seen once has a share of 1/2.
+
     def run(shape, batch_size=6, **options):
-        return decode(target, drafters[strategy], shape, tokens=16, batch_size=batch_size, **options)
+        return decode(target, drafter, shape, tokens=16, batch_size=batch_size, **options)
 
     assert traces(run(shapes.adaptive(3, 0), sampling=WARM)) == traces(run(shapes.chain(3), sampling=WARM))
-    together, apart = run(shapes.adaptive(3, 0.6)), run(shapes.adaptive(3, 0.6), 1)
+    together, apart = run(cut), run(cut, 1)
     assert outputs(together) == outputs(decode(target, tokens=16, batch_size=6))
     assert traces(together) == traces(apart)
     assert len(lengths(together)) > 1
+    together, apart = (run(cut, size, sampling=WARM) for size in (6, 1))
+    assert (outputs(together), traces(together)) == (outputs(apart), traces(apart))
+    assert 0 in lengths(apart)
 
 
 @pytest.mark.parametrize("kind", [Rated, Whole])
