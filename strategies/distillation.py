@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from harness.engine import Model
 from harness.engine.trainee import Batch, Trainee
+from harness.errors import UserError
 from strategies.vocabulary import target_rows
 
 GOLDEN = 0.6180339887
@@ -50,6 +51,20 @@ class Distillation(Trainee):
         self.target, self.depth, self.discount, self.state_weight = target, depth, discount, state_weight
         self.vocabulary = min(vocabulary, target.vocab_size)
         self._loss_vocabulary = loss_vocabulary or self.vocabulary
+
+    def attention_sizes(
+        self, heads: int | None, kv_heads: int | None, head_size: int | None
+    ) -> tuple[int, int, int]:
+        """Those that the recipe leaves out follow the target's first attention layer."""
+        if heads and kv_heads and head_size:
+            return heads, kv_heads, head_size
+        if not (first := next(iter(self.target.geometry.values()), None)):
+            raise UserError(
+                f"{self.target.path} has no attention layer for the drafter's to follow. "
+                "Set recipe.heads, recipe.kv_heads and recipe.head_size."
+            )
+        own = self.target.config.num_attention_heads
+        return heads or own, kv_heads or first.heads, head_size or first.key_size
 
     @abstractmethod
     def states(self, batch: Batch, roots: Tensor, counts: Sequence[int]) -> list[Tensor]:

@@ -78,9 +78,7 @@ class DFlashTrainee(Distillation):
                 f"recipe.taps is {list(self.taps)}, and servers agree only on the inputs of blocks 1 to "
                 f"{blocks - 1} of {target.path}. Choose among those."
             )
-        geometry = next(iter(target.geometry.values()))
-        heads, kv_heads = heads or target.config.num_attention_heads, kv_heads or geometry.heads
-        head_size = head_size or geometry.key_size
+        heads, kv_heads, head_size = self.attention_sizes(heads, kv_heads, head_size)
         if heads % kv_heads or head_size % 4:
             raise UserError(
                 "The recipe's sizes don't fit. Make recipe.heads a multiple of recipe.kv_heads, and "

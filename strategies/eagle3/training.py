@@ -92,9 +92,7 @@ class Eagle3Trainee(Distillation):
     ) -> None:
         super().__init__(target, depth, discount, vocabulary, loss_vocabulary, state_weight)
         self.taps = _taps(target, taps)
-        geometry = next(iter(target.geometry.values()))
-        heads, kv_heads = heads or target.config.num_attention_heads, kv_heads or geometry.heads
-        head_size = head_size or geometry.key_size
+        heads, kv_heads, head_size = self.attention_sizes(heads, kv_heads, head_size)
         # vLLM reads the export through LlamaConfig, which insists that the heads divide the hidden size.
         if heads % kv_heads or target.hidden_size % heads or head_size % 4:
             raise UserError(
