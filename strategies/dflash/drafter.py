@@ -26,6 +26,7 @@ class BlockDrafter(Drafter, ABC):
 
     samples = True
     capturable = True
+    _memory: Tensor  # the Markov head's, for the nodes of the last frontier
 
     def __init__(
         self,
