@@ -88,7 +88,7 @@ class Frontier:
     layout: Layout  # for a drafter with a cache: the root is entry 0, and each frontier follows the last
     children: int | None = None  # the most that the shape takes for a node, so that a drafter may stop there
     rated: bool = False  # whether the shape reads `Ranking.confidence`
-    deepest: int | None = None  # the depth of the whole tree, where there is one
+    deepest: int | None = None  # the depth that was asked of the whole tree, where there is one
 
 
 class _Candidates(NamedTuple):

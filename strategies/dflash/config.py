@@ -14,7 +14,7 @@ from strategies.layout import rope_parameters
 
 log = logging.getLogger(__name__)
 
-GEMMA = "Gemma4DSparkModel"
+GEMMA, MUSE = "Gemma4DSparkModel", "muse_glimmer_assistant"
 # What a layout means by a key that it leaves out. Each is known by the name in `architectures`, or by
 # its `speculators_model_type` or `model_type`.
 DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_top_k": 16, "selector_rank": 256}
@@ -27,7 +27,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "dflash": {},
     "dflash2": DFLASH2,
     "dspark": {},
-    "muse_glimmer_assistant": {
+    MUSE: {
         "is_causal": False,
         "max_window_layers": 0,
         "use_sliding_window": True,
@@ -62,7 +62,13 @@ FLAGS = (
     ),
     *("attention_k_eq_v", "enable_confidence_head", "confidence_head_with_markov"),
 )
+# A Gemma 4 drafter copies these from its target. In another layout they would describe layers that we lack.
+GEMMA_KEYS = (
+    *("hidden_activation", "global_head_dim", "num_global_key_value_heads", "per_layer_config"),
+    *("num_kv_shared_layers", "use_double_wide_mlp", "use_bidirectional_attention"),
+)
 KNOWN = {
+    *GEMMA_KEYS,
     *SIZES,
     *FLAGS,
     *FIXED,
@@ -74,12 +80,11 @@ KNOWN = {
     *("hidden_act", "attention_bias", "mlp_bias", "max_position_embeddings"),
     *("rope_theta", "rope_scaling", "rope_parameters"),
     *("layer_types", "sliding_window", "swa_window_size", "max_window_layers", "markov_rank"),
-    *("markov_head_type", "hidden_activation", "global_head_dim", "num_global_key_value_heads"),
+    "markov_head_type",
     # These don't bear on decoding, or only through the tensors' shapes.
     *("speculators_config", "speculators_version", "has_no_defaults_at_init", "num_anchors", "max_anchors"),
     *("attention_dropout", "initializer_range", "pretraining_tp", "target_model_type"),
-    *("target_text_model_type", "per_layer_config", "num_kv_shared_layers", "use_double_wide_mlp"),
-    *("vocab_size_per_layer_input", "use_bidirectional_attention", "confidence_head_alpha"),
+    *("target_text_model_type", "vocab_size_per_layer_input", "confidence_head_alpha", "loss_decay_gamma"),
 }
 
 
@@ -89,11 +94,22 @@ def flatten(path: str, config: Mapping[str, Any]) -> dict[str, Any]:
     layers = (config, config.get("transformer_layer_config") or {}, config.get("dflash_config") or {})
     given = {key: value for layer in layers for key, value in layer.items() if value is not None}
     flat = LAYOUTS[layout] | given | {"layout": layout}
-    for key, value in FIXED.items():
-        if flat.get(key, value) != value:
-            raise UserError(
-                f"{path} sets {key}={flat[key]}, which specsweep doesn't implement. Use another drafter."
-            )
+    if config.get("is_causal") is not None:
+        flat["is_causal"] = config["is_causal"]
+    unbuilt = [key for key, value in FIXED.items() if flat.get(key, value) != value]
+    if layout != GEMMA:
+        unbuilt += [
+            key for key in GEMMA_KEYS if flat.get(key) and flat[key] != flat.get("hidden_act", "silu")
+        ]
+    for key in unbuilt:
+        raise UserError(
+            f"{path} sets {key}={flat[key]}, which specsweep doesn't implement. Use another drafter."
+        )
+    if unknown := sorted(layers[-1].keys() & given.keys() - KNOWN):
+        raise UserError(
+            f"The dflash_config of {path} has {', '.join(unknown)}, which specsweep doesn't know. Keys there "
+            "usually change the arithmetic. If these don't, delete them from a copy of its config.json."
+        )
     flat.setdefault("sample_from_anchor", "projector_type" in flat and "speculators_model_type" not in flat)
     _check_values(path, flat)
     return flat
@@ -188,9 +204,11 @@ def _sights(config: Mapping[str, Any]) -> tuple[Sight, ...]:
         raise ValueError(f"layer_types is {kinds}, for {count} layers of full or sliding attention")
     marked = [kind == "sliding_attention" for kind in kinds]
     sliding = marked if any(marked) else [bool(config.get("use_swa"))] * count
-    window = config.get("swa_window_size", config.get("sliding_window"))
+    window: Any = config.get("swa_window_size", config.get("sliding_window"))
     if any(sliding) and (type(window) is not int or window < 1):
         raise ValueError(f"it has sliding layers, and sliding_window is {window}")
+    if any(sliding) and config.get("layout") == MUSE:  # transformers' two-sided window includes its ends.
+        window += 1
     causal = config.get("is_causal", config.get("causal"))
     usual = not config.get("sliding_window_non_causal")
     return tuple(

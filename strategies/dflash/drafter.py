@@ -100,7 +100,7 @@ class BlockDrafter(Drafter, ABC):
         spec, backend, at = self._network.spec, self.target.backend, root.layout
         rows = self.checkpoint.block_size
         if root.deepest and not self._full_block:
-            rows = root.deepest + self._idle_rows
+            rows = min(rows, root.deepest + self._idle_rows)
         z = self.checkpoint.embed(F.pad(root.tokens, (0, rows - 1), value=self.checkpoint.mask_token_id))
         depths = torch.arange(rows, device=z.device).expand(len(z), -1)
         layouts = {

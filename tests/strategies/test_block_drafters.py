@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
+from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel, cache_utils
 
 from harness.engine import FINAL, Drafter, Engine, Ranking, Tree, load_model, shapes
 from harness.errors import IncompatibleError, UserError
@@ -276,7 +276,7 @@ def test_a_drafter_that_transformers_saved_gives_its_logits(target, tmp_path, mo
     sizes = {"hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8, "block_size": 4, "mask_token_id": 1}
     config = MuseGlimmerAssistantConfig(
-        **sizes, target_layer_ids=[3, 1], pad_token_id=0, initializer_range=0.2
+        **sizes, target_layer_ids=[3, 1], pad_token_id=0, initializer_range=0.2, sliding_window=6
     )
     peer, plain = MuseGlimmerAssistantModel(config).eval(), reference(TARGET)
     peer.save_pretrained(tmp_path)
@@ -286,7 +286,11 @@ def test_a_drafter_that_transformers_saved_gives_its_logits(target, tmp_path, mo
     with torch.no_grad():
         states = plain(torch.tensor(PROMPTS[:1]), output_hidden_states=True).hidden_states
         block = plain.get_input_embeddings()(torch.tensor([[done.output_ids[0], 1, 1, 1]]))
-        rows = peer(block, torch.cat([states[4], states[2]], -1), use_cache=False).last_hidden_state
+        cache = cache_utils.DFlashCache(config=config)  # Only a cache tells its mask where the block stands.
+        cache.set_previous_accepted_tokens(len(PROMPTS[0]))
+        rows = peer(
+            block, torch.cat([states[4], states[2]], -1), cache=cache, use_cache=True
+        ).last_hidden_state
         expected = plain.lm_head(rows[:, 1:]).log_softmax(-1)
     torch.testing.assert_close(torch.cat([r.scores for r in rankings], 1).cpu(), expected, atol=2e-3, rtol=0)
 
@@ -317,6 +321,14 @@ def test_a_dynamic_tree_is_the_best_paths_whatever_its_width(target, depth, node
         assert [p for p in token_paths(tokens.tolist(), parents.tolist()) if p[-1] >= 0] == sorted(best)
 
 
+def test_a_small_ddtree_runs_the_whole_block(target, monkeypatch):
+    drafter = upstream(target, "dflash_tree15")
+    rankings = spy(monkeypatch, drafter, "rank")
+    decode(target, drafter, shapes.dynamic(7, 2), PROMPTS[:1], tokens=2, graphs=False)
+    for (scores, _), top in zip(rankings, UPSTREAM["first_round"]["top5"]["dflash_chain7"][:2], strict=True):
+        assert scores[0, 0, top["token_ids"]].tolist() == pytest.approx(top["logprobs"], abs=1e-4)
+
+
 def altered(tmp_path, name, keys=None, tensors=None, nested=None):
     """A key or a tensor of None is left out."""
     config, stored = files(name)
@@ -330,6 +342,9 @@ def altered(tmp_path, name, keys=None, tensors=None, nested=None):
         ("dflash", {"nested": {"attention_sink_bias": True}}, "attention_sink_bias"),
         ("dflash", {"nested": {"attention_value_scale": 0.6}}, "attention_value_scale"),
         ("dflash", {"nested": {"projector_type": "domino"}}, "domino"),
+        ("dflash", {"nested": {"attention_scale": 0.5}}, "attention_scale"),
+        ("dflash", {"keys": {"hidden_activation": "gelu"}}, "hidden_activation"),
+        ("dflash", {"keys": {"per_layer_config": {"0": {"sliding_window": 3}}}}, "per_layer_config"),
         ("dflash", {"keys": {"is_neox_style": False}}, "is_neox_style"),
         ("dflash", {"keys": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("dflash", {"keys": {"rope_scaling": {"rope_type": "spiral"}}}, "spiral"),
@@ -394,8 +409,8 @@ def test_a_drafter_that_does_not_fit_the_target_is_refused(target, tmp_path, cha
 
 def test_defaults_overrides_and_notes(target, tmp_path):
     config, tensors = random_drafter(64, 260, [1, 2])
-    config["dflash_config"] = {"mask_token_id": 1, "block_size": 4, "novel": 1}
-    path = write(tmp_path, config, tensors)
+    config["dflash_config"] = {"mask_token_id": 1, "block_size": 4}
+    path = write(tmp_path, config | {"novel": 1}, tensors)
     drafter = DFlash(target, path)
     assert (drafter.taps, drafter.max_depth) == ((2, 6), 3)
     assert "novel" in drafter.notes[0]

@@ -73,9 +73,9 @@ def paths(
 
 def dynamic(depth: int | None = None, nodes: int = 15, width: int = DEFAULT_WIDTH) -> Shape:
     """EAGLE-2's tree: expand the `width` likeliest nodes of each depth, then keep the likeliest `nodes`."""
-    shape = RerankedShape(
-        _depth(depth), _count("tree.nodes", nodes, MAX_NODES), _count("tree.width", width, MAX_WIDTH)
-    )
+    nodes = _count("tree.nodes", nodes, MAX_NODES)
+    depth = min(DEFAULT_DEPTH, nodes) if depth is None else _depth(depth)
+    shape = RerankedShape(depth, nodes, _count("tree.width", width, MAX_WIDTH))
     if shape.depth * width > MAX_EXPANDED:
         raise IncompatibleError(
             f"A dynamic tree of width {width} and depth {shape.depth} expands {shape.depth * width} nodes, "

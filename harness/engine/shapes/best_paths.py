@@ -19,7 +19,8 @@ class BestPaths(Shape):
     width = 1
 
     def __init__(self, depth: int, nodes: int) -> None:
-        self.depth, self.nodes = depth, nodes
+        self.depth, self.nodes = min(depth, nodes), nodes
+        self._deepest = depth  # Scores must not change with the number of nodes.
         self._pairs: dict[torch.device, Tensor] = {}
 
     def grow(self, tree: Tree, rank: Rank) -> Draft:
@@ -47,7 +48,7 @@ class BestPaths(Shape):
         found = []
 
         def keep(frontier: Frontier) -> Ranking:
-            scores, ids = ranking = rank(replace(frontier, children=self.nodes))
+            scores, ids = ranking = rank(replace(frontier, children=self.nodes, deepest=self._deepest))
             best, places = scores.topk(min(self.nodes, scores.shape[-1]))
             ids = places if ids is None else ids.expand_as(scores).gather(-1, places)
             # No child may outscore its parent, or it could be kept alone. `expand` reports a NaN.

@@ -12,11 +12,11 @@ class RerankedShape(Shape):
     def __init__(self, depth: int, nodes: int, width: int) -> None:
         self.depth, self.width = min(depth, nodes), width
         self.nodes = min(nodes, width + (self.depth - 1) * width**2)
-        self._budget = nodes
+        self._asked = depth, nodes
 
     def for_independent(self) -> Shape:
         """Expanding a node then costs nothing, so no width need limit the search."""
-        return BestPaths(self.depth, self._budget)
+        return BestPaths(*self._asked)
 
     def grow(self, tree: Tree, rank: Rank) -> Draft:
         device = tree.roots.device
