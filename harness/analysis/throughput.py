@@ -73,7 +73,7 @@ def _supplied(stored: StoredPlan, size: int, planned: pd.DataFrame) -> Iterator[
 
     def prefill(drafter: str) -> float:
         known = stored.server.prefill[drafter] if stored.server else {size: 0.0}
-        return float(np.interp(size, *zip(*sorted(known.items()), strict=True)))
+        return float(np.interp(size, sorted(known), [known[each] for each in sorted(known)]))
 
     decoding, decoded = 1 - prefill(PLAIN), stored.server.decoded if stored.server else 1
     rate = 1000 * size / stored.plain_ms.get(size, math.nan) * decoding / decoded

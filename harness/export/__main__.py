@@ -13,7 +13,7 @@ from harness.errors import UserError
 from harness.export.checkpoints import DTYPES
 from harness.export.choice import Chooser
 from harness.export.deployments import read_cells
-from harness.export.launch import Site, Step
+from harness.export.launch import Prerequisite, Site
 from harness.export.script import script
 from harness.export.servers import SERVERS
 
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def make(step: Step) -> str | None:
+def make(step: Prerequisite) -> str | None:
     """In a process of its own, since it needs torch. Returns why it failed."""
     if Path(step.output).exists():
         return None

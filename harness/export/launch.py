@@ -23,7 +23,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Step:
+class Prerequisite:
     """A command to run once, before the server. It is done when `output` exists."""
 
     command: Sequence[str]
@@ -39,7 +39,7 @@ class Step:
 class Launch:
     lines: list[list[str]]  # the command's words, grouped as they are printed
     environment: dict[str, str] = field(default_factory=dict)
-    preparation: list[Step] = field(default_factory=list)
+    preparation: list[Prerequisite] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # the text of each that the command reads
     notes: list[str] = field(default_factory=list)
 
@@ -55,6 +55,6 @@ class Launch:
             self.add(flag, value)
 
     def prepare(self, output: str, *command: str, own: bool = False) -> str:
-        if (step := Step(command, output, own)) not in self.preparation:
+        if (step := Prerequisite(command, output, own)) not in self.preparation:
             self.preparation.append(step)
         return output

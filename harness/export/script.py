@@ -9,14 +9,14 @@ from pathlib import Path
 
 from harness.errors import UserError
 from harness.export.deployments import Deployment
-from harness.export.launch import Launch, Site, Step
+from harness.export.launch import Launch, Prerequisite, Site
 from harness.export.server import Server
 
 WIDTH = 100
 
 
 def script(
-    server: Server, setups: Sequence[Deployment], site: Site, make: Callable[[Step], str | None]
+    server: Server, setups: Sequence[Deployment], site: Site, make: Callable[[Prerequisite], str | None]
 ) -> str:
     """`make` is given each step that needs nothing but specsweep, and says why if it could not do it."""
     refusals = [server.target_obstacle(setup) for setup in setups]
@@ -39,7 +39,7 @@ def script(
     return "\n\n".join([_paragraph(header), *blocks])
 
 
-def _block(server: Server, setup: Deployment, site: Site, make: Callable[[Step], str | None]) -> str:
+def _block(server: Server, setup: Deployment, site: Site, make: Callable[[Prerequisite], str | None]) -> str:
     launch = _as_it_ran(server, setup, site)
     choices = [note for each in setup.schedule for note in (*_headline(each), *each.notes)]
     if not choices:
@@ -78,7 +78,7 @@ def _as_it_ran(server: Server, setup: Deployment, site: Site) -> Launch:
     return launch
 
 
-def _once(step: Step) -> str:
+def _once(step: Prerequisite) -> str:
     """Under another name at first, so that an interrupted step is not taken for done."""
     part = f"{step.output}.part"
     if step.own:  # It sees to that itself.

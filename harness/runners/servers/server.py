@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from harness.errors import CellError
 from harness.experiment import memory
-from harness.export.launch import Launch, Step
+from harness.export.launch import Launch, Prerequisite
 from harness.runners.servers.client import Client
 from harness.runners.servers.options import ServerOptions
 from harness.runners.servers.process import Process
@@ -144,7 +144,7 @@ class CellServer:
                 raise CellError(f"{client.name} at {url} was not ready after {patience:g} s. {remedy}.")
             time.sleep(POLL_S)
 
-    def _prepare(self, step: Step) -> None:
+    def _prepare(self, step: Prerequisite) -> None:
         """Its output appears whole or not at all, and is made once however many sweeps want it."""
         output = Path(step.output)
         output.parent.mkdir(parents=True, exist_ok=True)
