@@ -145,7 +145,11 @@ def _quantised(launch: Launch, site: Site, file: str, scheme: str | None) -> str
     if not scheme:
         return file
     kind = QUANTISED[scheme]
-    small = str(site.folder / f"{Path(file).stem}-{kind}.gguf")
+    stem = Path(file).stem
+    if file in (site.target_gguf, site.drafter_gguf):  # Unlike ours, its name says nothing of its weights.
+        stamp = Path(file).stat().st_mtime_ns if Path(file).is_file() else None
+        stem = ModelFiles(stem).stem(str(Path(file).absolute()), str(stamp))
+    small = str(site.folder / f"{stem}-{kind}.gguf")
     program = str(Path(site.program[0]).with_name("llama-quantize"))
     launch.notes.append(
         f"{kind} rounds differently from our {scheme}, so its tokens and acceptance will differ."

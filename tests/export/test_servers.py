@@ -94,6 +94,14 @@ def test_only_llama_cpp_quantises_a_self_drafter(run, export, refusal):
         assert "strategy.quantize=int8" in refusal(server, "--cell", "draft")
 
 
+def test_ready_files_of_one_name_are_quantised_apart(run, export):
+    for name in "ab":
+        facts = {"runner": "llama_cpp", "runner_options": {"gguf": f"/{name}/model.gguf"}}
+        run.chain(f"ngram-{name}", 2, 2, model_options={"quantize": "int8"}, **facts)
+    one, other = (export("llama.cpp", "--cell", f"ngram-{name}")[0][0][2] for name in "ab")
+    assert one != other and one.endswith("-Q8_0.gguf")
+
+
 def test_how_the_target_was_loaded_carries_over(run, export):
     config = {"dtype": "float16", "revision": "v2", "trust_remote_code": True, "chat_template": "mine"}
     run.chain("eagle3", 2, 3, config=config, options={"taps": [1, 2, 3], "rope_theta": None})
