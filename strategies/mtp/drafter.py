@@ -38,8 +38,9 @@ class Mtp(SlotDrafter):
             if layers and layers > len(stored):
                 raise IncompatibleError(f"{path} has {len(stored)} MTP layers. Lower strategy.layers.")
             self.layers = [build_layer(path, each, config, target, notes) for each in stored[:layers]]
-        if target.adapter:
-            notes.append(f"The MTP layer is as {path} stores it: the adapter was not merged into it.")
+        for key in ("adapter", "quantize"):
+            if getattr(target, key):
+                notes.append(f"The MTP layer is as {path} stores it: model.{key} is not applied to it.")
         self.notes += announce(list(dict.fromkeys(notes)))
         self.state_size = target.hidden_size
         self._embed, self._head = target.module.get_input_embeddings(), target.module.get_output_embeddings()

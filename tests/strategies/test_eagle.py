@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRot
 
 from harness.engine import shapes
 from harness.errors import IncompatibleError, UserError
+from strategies.dflash import DFlash, DSpark
 from strategies.draft import DraftModel
 from strategies.eagle import Eagle
 from strategies.eagle3 import Eagle3
@@ -115,6 +116,7 @@ def test_a_checkpoint_is_read_whole_or_refused(target, tmp_path, config, tensors
 
 
 READERS = {"draft": DraftModel, "medusa": Medusa, "eagle3": Eagle3, "eagle": Eagle, "mtp": Mtp}
+BLOCK_READERS = (DFlash, DSpark)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ READERS = {"draft": DraftModel, "medusa": Medusa, "eagle3": Eagle3, "eagle": Eag
 )
 def test_every_strategy_names_a_layout_that_is_not_built(tmp_path, config, tensors, name):
     path, _ = write(tmp_path, config, tensors)
-    for reader in READERS.values():
+    for reader in (*READERS.values(), *BLOCK_READERS):
         with pytest.raises(UserError, match=f"is {name}.*doesn't implement"):
             reader.check_checkpoint(path)
 

@@ -177,6 +177,13 @@ def test_a_layer_in_16_bits_is_widened_without_further_rounding(built, tmp_path)
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+def test_a_quantised_target_shares_its_head_with_the_unquantised_layer(target):
+    drafter = Mtp(load_model(target.path, "float32", quantize="int8"), str(CONFORMANCE / "mtp"))
+    assert ["model.quantize is not applied" in note for note in drafter.notes] == [True]
+    ours, exact = first_scores(drafter), first_scores(Mtp(target, str(CONFORMANCE / "mtp")))
+    assert 0 < (ours.exp() - exact.exp()).abs().max() < 0.05
+
+
 def test_a_copy_without_the_layer_says_so_and_takes_the_originals(built, tmp_path):
     bundle, drafter = built("mimo-7b")
     folder = shutil.copytree(bundle.path, tmp_path / "resaved")
@@ -187,6 +194,18 @@ def test_a_copy_without_the_layer_says_so_and_takes_the_originals(built, tmp_pat
     torch.testing.assert_close(first_scores(Mtp(target, bundle.path)), first_scores(drafter))
     save_file(bundle.tensors, folder / "model_mtp.safetensors")  # as quantising tools leave it
     torch.testing.assert_close(first_scores(Mtp(target)), first_scores(drafter))
+
+
+def test_speculators_export_is_read_apart_from_its_target(built, tmp_path):
+    bundle, drafter = built("speculators")
+    layer = drafter.target.config.to_dict()
+    config = {"speculators_model_type": "mtp", "transformer_layer_config": layer}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    copies = {f"{name}.weight": torch.ones(260, 32) for name in ("embed_tokens", "lm_head")}
+    save_file(bundle.tensors | copies, tmp_path / "model.safetensors")
+    apart = Mtp(drafter.target, str(tmp_path))
+    torch.testing.assert_close(first_scores(apart), first_scores(drafter))
+    assert apart.notes == drafter.notes
 
 
 def test_a_layer_for_another_target_is_refused(built, target):
