@@ -1,6 +1,8 @@
 """One cell's server: started when it is needed, and paused whenever it is not its turn."""
 
+import glob
 import logging
+import shutil
 import socket
 import subprocess
 import time
@@ -152,7 +154,10 @@ class CellServer:
             if output.exists():
                 return
             log.warning("Making %s", output)
-            with TemporaryDirectory(prefix=".", dir=output.parent) as folder:
+            prefix = f".{output.name}-"
+            for left in output.parent.glob(f"{glob.escape(prefix)}*"):  # by a sweep that was killed
+                shutil.rmtree(left)
+            with TemporaryDirectory(prefix=prefix, dir=output.parent) as folder:
                 staging = Path(folder, output.name)
                 self._process = Process(step.writing(str(staging)), {})
                 if self._process.exit_code(None) or not staging.exists():

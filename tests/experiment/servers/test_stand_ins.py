@@ -266,6 +266,9 @@ def test_files_are_converted_once(run, stand_ins, tmp_path):
         run(line)
     assert "no such tokenizer" in run(line, key).summary["reason"][0]
     assert not list(tmp_path.rglob("*.gguf"))
+    (lock,) = tmp_path.rglob("*.gguf.lock")
+    (left := lock.with_name(f"{lock.stem}-killed")).mkdir()
+    (left / "half.gguf").touch()
     converter.write_text("import sys\nopen(sys.argv[-1], 'w').write('whole')")
     assert "did not start" in run(line, key).summary["reason"][0]
     assert "did not start" in run(line).summary["reason"][0]
