@@ -1,8 +1,11 @@
 """HTTP, and what each server's class must answer."""
 
 import json
+import queue
+import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -52,6 +55,7 @@ class Client(ABC):
     path: ClassVar[str]  # of a request for tokens
     decided: ClassVar[tuple[str, ...]]  # flags that only a cell's own settings may set
     reserve: ClassVar[int] = 0  # positions of the context that no request can use
+    remembering: ClassVar[tuple[str, ...]] = ("suffix",)  # the strategies that draft from earlier requests
     bans_eos: ClassVar[bool] = False  # under `ignore_eos`, instead of running past it
 
     def __init__(self, url: str, key: str, timeout: float, stops: Sequence[int], letter: int) -> None:
@@ -113,6 +117,36 @@ class Client(ABC):
 
     def events(self, body: Mapping[str, Any]) -> Events:
         return self.parse(self.receive(body))
+
+    def send(self, bodies: Sequence[dict[str, Any]], width: int) -> list[tuple[float, Any]]:
+        """When each was sent, and its answer. `width` are in flight until none is left to send."""
+        waiting, answers = deque(enumerate(bodies)), queue.SimpleQueue[tuple[int, float, Any]]()
+
+        def lane() -> None:
+            while True:
+                try:
+                    index, body = waiting.popleft()
+                except IndexError:
+                    return
+                sent = time.perf_counter()
+                try:
+                    answers.put((index, sent, self.receive(body)))
+                except Exception as error:
+                    answers.put((index, sent, error))
+
+        try:
+            # An executor's threads would keep Python from exiting while a server that is not ours hangs.
+            for _ in range(min(width, len(bodies))):
+                threading.Thread(target=lane, daemon=True).start()
+            received = {}
+            while len(received) < len(bodies):
+                index, sent, answer = answers.get()
+                if isinstance(answer, Exception):
+                    raise answer
+                received[index] = sent, answer
+            return [received[index] for index in range(len(bodies))]
+        finally:
+            waiting.clear()
 
     def receive(self, body: Mapping[str, Any]) -> list[tuple[float, str]]:
         """Parsing waits until the clock has stopped, so that it takes nothing from the server."""

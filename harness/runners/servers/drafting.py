@@ -8,6 +8,7 @@ from harness.runners.servers.client import Description, Reply
 from harness.runners.servers.timeline import count_rounds
 
 LONG_ENOUGH = 32  # tokens in which a model that works drafts at least once
+LOOKUPS = ("ngram", "suffix")
 ALIASES = {"NEXTN": "EAGLE"}  # as SGLang renames it
 
 
@@ -19,12 +20,13 @@ class Drafting:
         self._nodes = shape.nodes if shape else 0
         self._longest = self._rounds = self._undrafted = self.drafted = 0
         self._method_is_known = False
+        self._has_model = not cell.is_baseline and cell.strategy.name not in LOOKUPS
         self._may_abstain = bool(cell.tree and cell.tree.options.get("threshold"))  # an adaptive chain
 
     def begin(self, description: Description, launch: Launch, warm_up: Reply) -> None:
         if self._cell.is_baseline:
             return
-        if description.speculates is False or not (warm_up.longest or self._cell.drafter_path):
+        if description.speculates is False or not (warm_up.longest or self._has_model):
             raise self._plain()
         for flag, *values in launch.lines:
             running = description.flags.get(flag)
@@ -36,7 +38,7 @@ class Drafting:
     def see(self, reply: Reply) -> None:
         if self._cell.is_baseline and reply.drafted:
             raise self._other("drafted tokens")
-        must_draft = self._cell.drafter_path and not self._may_abstain and len(reply.ids) >= LONG_ENOUGH
+        must_draft = self._has_model and not self._may_abstain and len(reply.ids) >= LONG_ENOUGH
         if must_draft and not reply.drafted:
             raise self._plain()
         self._count(reply)
@@ -44,7 +46,7 @@ class Drafting:
         self._rounds += max(0, count_rounds(reply) - 1)  # A last round may have no room for a draft.
 
     def end(self) -> None:
-        has_model = bool(self._cell.drafter_path)
+        has_model = self._has_model
         if self._cell.is_baseline:
             return
         if has_model and not self.drafted and (self._rounds or not self._longest):

@@ -20,7 +20,8 @@ class LlamaCppClient(Client):
         *("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "--lora", "--lora-scaled"),
         *("-md", "--model-draft", "--spec-draft-model", "--spec-draft-hf", "-hfd", "-hfrd"),
         *("--hf-repo-draft", "--spec-type", "--spec-default", "--spec-draft-n-max"),
-        *("--spec-draft-p-min", "--draft-p-min"),
+        *("--spec-draft-p-min", "--draft-p-min", "-np", "--parallel"),
+        *("--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"),
         *("--spec-synth-len", "--spec-synth-rates"),  # These make acceptance up.
     )
     bans_eos = True

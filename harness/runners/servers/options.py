@@ -13,7 +13,9 @@ from harness.config import Cell
 from harness.config.schema import CLOSED, Count, Text, structure
 from harness.errors import UserError
 
-SECRET_FLAG = re.compile(r"--((admin-)?api-key|hf-token)(?![\w-])|(?<![\w-])-hft\b")
+SECRET_FLAG = re.compile(
+    r"--((admin-)?api-key|hf-token)(?![\w-])|(?<![\w-])(-hft\b|\w[\w-]*(api-key|token)(?==))", re.IGNORECASE
+)
 STARTING_KEYS = ("args", "converter", "gguf", "draft_gguf")
 
 

@@ -1,9 +1,7 @@
 """Runs a cell on a server: sends its requests a block at a time, and turns the answers into completions."""
 
 import math
-import queue
 import shlex
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -59,6 +57,7 @@ class ServerRunner(Runner):
         with self._server.turn():
             self._description, reply = self._target.first_answers[job.cell.identity]
             self._drafting.begin(self._description, launch, reply)
+        self.remembers, self._is_used = job.cell.strategy.name in self.client.remembering, False
         self.notes = [*launch.notes, *self._caveats()]
 
     @classmethod
@@ -69,14 +68,22 @@ class ServerRunner(Runner):
             if flag in ("--host", "--port", *cls.client.decided):
                 raise UserError(
                     f"runner.args holds {flag}, which would overrule the settings that label the cell. "
-                    "Remove it, and set the model, strategy or tree instead."
+                    "Remove it, and set the model, strategy, tree or batch_size instead."
                 )
         if cell.verify != "auto":
             raise IncompatibleError(
                 f"A server has its own rule, and not verify={cell.verify}. Use verify=auto."
             )
-        if options.draft_gguf and cell.strategy.options.get("quantize"):
-            raise IncompatibleError("runner.draft_gguf is used as it is. Remove it or strategy.quantize.")
+        if options.gguf and cell.model.options.get("quantize"):
+            raise IncompatibleError("runner.gguf is used as it is. Remove it or model.quantize.")
+        is_ready = options.draft_gguf or str(cell.drafter_path).endswith(".gguf")
+        if is_ready and cell.strategy.options.get("quantize"):
+            raise IncompatibleError("A drafter's GGUF file is used as it is. Remove strategy.quantize.")
+        if options.url and cell.repeats > 1 and cell.strategy.name in cls.client.remembering:
+            raise IncompatibleError(
+                f"{cls.client.name}'s {cell.strategy.name} would draft a repeat from the last one's answers. "
+                "Use repeats=1, or leave out runner.url."
+            )
         launch_cell(cls.client.name, cell, shape)
 
     @classmethod
@@ -111,6 +118,9 @@ class ServerRunner(Runner):
 
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
         """A server can't stop between rounds, so a step is a block of whole requests."""
+        if self.remembers and self._is_used:  # Only a restart empties its memory.
+            self._server.stop()
+        self._is_used = True
         width, count = self.parts.job.cell.batch_size, self.parts.prompts.count
         size = width * (1 if width == 1 else min(MOST_BATCHES, max(1, count // (TURNS * width))))
         waiting, requests, emitted, finished = deque[Request](), iter(requests), 0, list[Completion]()
@@ -172,7 +182,7 @@ class ServerRunner(Runner):
         cut = [replace(r, max_new_tokens=min(r.max_new_tokens, limit - len(r.prompt_ids))) for r in requests]
         with self._server.turn() as client:
             bodies = [client.body(request, self.parts.sampling) for request in cut]
-            answers, exchanges = _send(client, bodies, cell.batch_size), []
+            answers, exchanges = client.send(bodies, cell.batch_size), []
             for request, asked, (sent, parts) in zip(requests, cut, answers, strict=True):
                 reply = client.read(asked, client.parse(parts))
                 if not reply.ids:
@@ -183,6 +193,8 @@ class ServerRunner(Runner):
             self._note(ESTIMATED)
         if FLEET.alternates and not self._target.options.url:
             self._note(ALTERNATED.format(self._target.options.blocks))
+            if self.remembers:
+                self._note("Each restart emptied the drafter's memory, which lowers its acceptance.")
         chain = shape is None or shape.nodes == shape.depth
         return Timeline(exchanges, time.time() - time.perf_counter()).completions(chain)
 
@@ -194,6 +206,8 @@ class ServerRunner(Runner):
         cell, options = self.parts.job.cell, self._target.options
         if cell.batch_size > 1:
             yield OVERLAPPING
+        if self.remembers and options.url:
+            yield "That server drafts from all that it has answered, so an earlier run inflates acceptance."
         if cell.ignore_eos and self.client.bans_eos:
             yield f"Under ignore_eos, {self.client.name} bans stop tokens, so its text is not the engine's."
         if unused := [
@@ -205,34 +219,3 @@ class ServerRunner(Runner):
             yield f"{weights} is taken to be {cell.model.path}. Nothing checks that, or its dtype."
         if cell.drafter_path and (options.url or options.draft_gguf):
             yield f"{options.draft_gguf or 'The drafter of that server'} is taken to be {cell.drafter_path}."
-
-
-def _send(client: Client, bodies: Sequence[dict[str, Any]], width: int) -> list[tuple[float, Any]]:
-    """When each was sent, and its answer. `width` are in flight until none is left to send."""
-    waiting, answers = deque(enumerate(bodies)), queue.SimpleQueue[tuple[int, float, Any]]()
-
-    def lane() -> None:
-        while True:
-            try:
-                index, body = waiting.popleft()
-            except IndexError:
-                return
-            sent = time.perf_counter()
-            try:
-                answers.put((index, sent, client.receive(body)))
-            except Exception as error:
-                answers.put((index, sent, error))
-
-    try:
-        # An executor's threads would keep Python from exiting while a server that is not ours hangs.
-        for _ in range(min(width, len(bodies))):
-            threading.Thread(target=lane, daemon=True).start()
-        received = {}
-        while len(received) < len(bodies):
-            index, sent, answer = answers.get()
-            if isinstance(answer, Exception):
-                raise answer
-            received[index] = sent, answer
-        return [received[index] for index in range(len(bodies))]
-    finally:
-        waiting.clear()

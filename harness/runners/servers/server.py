@@ -127,8 +127,13 @@ class CellServer:
             if not FLEET.sizes or process.exit_code() is None:
                 raise
             self.stop()  # Not every device's memory can be read, so it gets a try with the machine to itself.
+            alternated = FLEET.alternates
             FLEET.make_room()
-            return self._spawn()
+            try:
+                return self._spawn()
+            except CellError:
+                FLEET.alternates = alternated  # Memory was not the cause.
+                raise
         self._warm_up(client)
         after = _free_memory()
         FLEET.sizes[self] = size = (before - after).clip(min=0) if after.shape == before.shape else before

@@ -19,7 +19,9 @@ class SGLangClient(Client):
     decided = (
         *("--model", "--model-path", "--dtype", "--revision", "--config", "--speculative-draft-model-path"),
         *(f"--speculative-{name}" for name in TREE),
+        "--max-running-requests",
     )
+    remembering = ("ngram",)
     reserve = 256  # for a round's tree
 
     @classmethod

@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 from harness.config import Cell
 from harness.config.sweep import baseline_of
-from harness.engine import Request, Shape
+from harness.engine import Request, Sampling, Shape
 from harness.errors import CellError, NoBaselineError, UserError
 from harness.experiment.hashes import cache_folder
 from harness.experiment.loader import Parts
@@ -57,7 +58,7 @@ class ServerTarget:
                 self.options.url_of(cell),
                 partial(self.launch, cell, shape, parts.job.revisions, parts.prompts.max_length),
                 self._connect,
-                partial(self._warm_up, cell, shape),
+                partial(self._warm_up, cell, shape, parts.sampling),
                 parts.memory_share,
             )
         return self._servers[cell.identity]
@@ -112,12 +113,16 @@ class ServerTarget:
         letter = self.tokenizer.encode("a", add_special_tokens=False)[-1]
         return self._client(url, self.options.api_key, self.options.timeout_s, sorted(self.eos_ids), letter)
 
-    def _warm_up(self, cell: Cell, shape: Shape | None, client: Client) -> None:
+    def _warm_up(self, cell: Cell, shape: Shape | None, sampling: Sampling, client: Client) -> None:
         """On made-up tokens, so that no drafter sees a measured prompt early."""
         depth = shape.depth if shape else 0
         words = self.tokenizer.encode("The quick brown fox jumps over a lazy dog", add_special_tokens=False)
         ids = random.Random(0).choices(words, k=WARM_UP_PROMPT + depth)
-        reply = client.warm_up(Request("warm-up", ids, WARM_UP_OUTPUT + depth, ignore_eos=True))
+        request = Request("warm-up", ids, WARM_UP_OUTPUT + depth, ignore_eos=True)
+        reply = client.warm_up(request)
+        if cell.batch_size > 1 or not sampling.greedy:  # These have kernels of their own.
+            with suppress(CellError):  # It may refuse the text of nonsense. Any other error will recur.
+                client.send([client.body(request, sampling) for _ in range(cell.batch_size)], cell.batch_size)
         description = client.describe()
         self.first_answers[cell.identity] = description, reply
         if cell.is_baseline and (description.speculates or reply.longest):

@@ -15,7 +15,7 @@ class VLLMClient(Client):
     name, ready_path, path = "vllm", "/health", "/v1/completions"
     decided = (
         *("--model", "--dtype", "--revision", "--config", "--speculative-config", "-sc"),
-        *("--spec-method", "--spec-model", "--spec-tokens"),
+        *("--spec-method", "--spec-model", "--spec-tokens", "--max-num-seqs"),
     )
 
     @classmethod

@@ -7,22 +7,29 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from harness.analysis import store
 from harness.config.composer import Composer, quote
 from harness.config.sweep import expand
-from harness.errors import UserError
+from harness.errors import CellError, UserError
 from harness.experiment.dry_run import dry_run
 from harness.experiment.inputs import Inputs
 from harness.export.__main__ import main as export
+from harness.runners.servers.client import Reply
+from harness.runners.servers.drafting import Drafting
 from tests.experiment.servers.stand_in import EOS, TIE_AT, decode
 
 BOTH = pytest.mark.parametrize("runner", ["vllm", "sglang"])
 LONGER = "dataset.limit=4 max_new_tokens=24"
 DRAFTING = ("--speculative-config", json.dumps({"method": "draft_model", "num_speculative_tokens": 4}))
 COUNTING = ("--per-request-spec-decode-metrics", "detailed")
+BOS = 256
 slow = pytest.mark.slow
 
 
@@ -80,7 +87,7 @@ def test_concurrent_requests_and_later_turns(run, stand_ins, prompts_file):
         "runner=vllm strategy=draft batch_size=3 repeats=2", *talks, *stand_ins.keys("--test-pass-s 0.01")
     )
     summary = cells(results)
-    assert max(entry["live"] for entry in stand_ins.entries("request")) == 3
+    assert max(e["live"] for e in stand_ins.entries("request") if e["request"]["prompt"][0] == BOS) == 3
     assert list(summary["lossless"]) == ["exact"] * 2
     assert list(results.requests.groupby("cell").size()) == [28, 28]
     assert results.conversations["total_s"].sum() < time.perf_counter() - began
@@ -119,6 +126,25 @@ def test_a_failure_costs_only_its_own_cell(run, stand_ins, caplog, runner, fault
     assert dict(summary["status"]) == {"baseline": "ok", "draft": "failed", "ngram": "ok"}
     assert summary["reason"].str.contains(reason)["draft"], summary["reason"]["draft"]
     assert "Traceback" not in caplog.text
+    assert not summary["notes"].str.contains("alternated").any()
+
+
+def test_a_drafter_with_memory_starts_each_repeat_afresh(run, stand_ins):
+    run("runner=sglang strategy=ngram repeats=2", *stand_ins.keys())
+    sent = [(e["pid"], *e["request"]["input_ids"]) for e in stand_ins.entries("request") if e["method"]]
+    assert len(set(sent)) == len(sent) == 6  # a warm-up and two prompts, on each of two servers
+
+
+@pytest.mark.parametrize(("drafted", "fails"), [(4, False), (0, True)])
+def test_a_layer_in_the_targets_own_files_must_draft_as_a_model_does(drafted, fails):
+    cell = SimpleNamespace(
+        is_baseline=False, strategy=SimpleNamespace(name="mtp"), tree=None, drafter_path=None
+    )
+    drafting = Drafting("vllm", cell, SimpleNamespace(nodes=4), fixed=True)
+    reply = Reply([7] * 3, False, [(3, 1.0)], drafted=drafted, accepted=drafted // 4, longest=4)
+    drafting.see(replace(reply, drafting_rounds=drafted // 4))
+    with pytest.raises(CellError, match="plain decoding") if fails else nullcontext():
+        drafting.end()
 
 
 @pytest.mark.parametrize(
@@ -211,6 +237,10 @@ def test_the_api_key_is_sent_and_never_stored(run, stand_ins, out, monkeypatch, 
     [
         ("runner.args=[--api_key,hush]", "would be stored"),
         ("runner.args=[-hft,hush]", "would be stored"),
+        ("runner.executable=[env,'HF_TOKEN=hush',vllm]", "would be stored"),
+        ("runner.args=[--max-num-seqs,1]", "would overrule"),
+        ("runner=sglang runner.url=http://127.0.0.1:1 repeats=2", "the last one's answers"),
+        ("runner=llama_cpp runner.gguf=a.gguf model.quantize=int8", "used as it is"),
         ("runner.url=http://me:hush@127.0.0.1:1", "no password"),
         ("runner.api_key_env=hush", "name of an environment variable"),
         ("runner.args=[--speculative-config.method,ngram]", "would overrule"),
@@ -224,7 +254,7 @@ def test_the_api_key_is_sent_and_never_stored(run, stand_ins, out, monkeypatch, 
 )
 def test_a_mistake_is_refused_before_a_server_starts(run, out, line, message):
     with pytest.raises(UserError, match=message) as error:
-        run(f"runner=vllm {line}")
+        run(line if line.startswith("runner=") else f"runner=vllm {line}")
     assert "hush" not in str(error.value)
     assert not out.exists()
 
@@ -240,7 +270,9 @@ def test_a_dry_run_starts_each_server_and_stops_it(argv, stand_ins):
 def test_no_process_outlives_the_sweep(argv, stand_ins, out, number):
     line = argv("-m runner=vllm strategy=ngram,draft memory_share=0 report=false runner.blocks=1")
     command = [sys.executable, "-m", "harness", *line, *stand_ins.keys("--test-fault hang")]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as sweep:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, preexec_fn=heed, **pipes) as sweep:
         while not stand_ins.entries("stuck") and sweep.poll() is None:
             time.sleep(0.1)
         sweep.send_signal(number)
