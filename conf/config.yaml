@@ -39,20 +39,21 @@ hydra:
       specsweep: compare speculative decoding strategies on one engine.
 
       == Examples ==
-      python -m harness +experiment=quickstart
-      python -m harness strategy=draft tree=dynamic tree.nodes=15 draft_length=4 dataset.limit=6
-      python -m harness -m strategy=draft,ngram tree=chain,dynamic draft_length=2,4,6
-      python -m harness +experiment=strategies model.path=MY_MODEL model.drafters.eagle3=MY_DRAFTER
-      python -m harness dataset=file dataset.path=prompts.jsonl sampling.temperature=0.7
-      python -m harness -m runner=engine,transformers strategy=draft,ngram
-      python -m harness --config-dir my_conf strategy=my_drafter
-      python -m harness.check +experiment=strategies     (what would run, without running it)
-      python -m harness.plan dataset.limit=24            (the best tree, from one recorded run)
+      specsweep run +experiment=quickstart
+      specsweep run strategy=draft tree=dynamic tree.nodes=15 draft_length=4 dataset.limit=6
+      specsweep run -m strategy=draft,ngram tree=chain,dynamic draft_length=2,4,6
+      specsweep run +experiment=strategies model.path=MY_MODEL model.drafters.eagle3=MY_DRAFTER
+      specsweep run dataset=file dataset.path=prompts.jsonl sampling.temperature=0.7
+      specsweep run -m runner=engine,transformers strategy=draft,ngram
+      specsweep run --config-dir my_conf strategy=my_drafter
+      specsweep check +experiment=strategies     (what would run, without running it)
+      specsweep plan dataset.limit=24            (the best tree, from one recorded run)
 
       -m sweeps over comma-separated values. An experiment sweeps without it, and a value that you
       give replaces that axis. docs/configuration.md describes every key.
+      Without the specsweep command, the first example is python -m harness +experiment=quickstart.
 
-      == Groups: choose with group=name, or +experiment=name. recipe is for harness.train ==
+      == Groups: choose with group=name, or +experiment=name. recipe is for specsweep train ==
       $APP_CONFIG_GROUPS
       == Defaults: change with key=value ==
       $CONFIG

@@ -1,4 +1,4 @@
-# `python -m harness.plan` takes every key of config.yaml, and these.
+# `specsweep plan` takes every key of config.yaml, and these.
 defaults:
   - config
   - _self_
@@ -17,13 +17,13 @@ hydra:
       Find the best drafter and tree for each batch size, from one recorded run. See docs/planning.md.
 
       == Examples ==
-      python -m harness.plan dataset.limit=24 output_dir=results/runs/plan
-      python -m harness.plan strategy=eagle3 draft_length=5 plan.max_nodes=63 batch_size=8
-      python -m harness.plan batch_size=1,4,16 plan.chains_only=true
-      python -m harness.plan runner=replay plan.costs=results/runs/on_vllm
-      python -m harness.plan plan.costs=my_server.csv
+      specsweep plan dataset.limit=24 output_dir=results/runs/plan
+      specsweep plan strategy=eagle3 draft_length=5 plan.max_nodes=63 batch_size=8
+      specsweep plan batch_size=1,4,16 plan.chains_only=true
+      specsweep plan runner=replay plan.costs=results/runs/on_vllm
+      specsweep plan plan.costs=my_server.csv
 
-      It takes the overrides of python -m harness. Without a strategy it plans ngram and each of the model's
+      It takes the overrides of specsweep run. Without a strategy it plans ngram and each of the model's
       drafters. draft_length is the greatest depth to search (6 if unset). A tree that you name runs
       beside the best.
 

@@ -36,8 +36,8 @@ hydra:
       Train an EAGLE-3, Medusa or DFlash drafter for a target. docs/training.md describes every key.
 
       == Examples ==
-      python -m harness.train strategy=eagle3 model.path=MY_MODEL
-      python -m harness.train strategy=medusa dataset=file dataset.path=chats.jsonl
+      specsweep train strategy=eagle3 model.path=MY_MODEL
+      specsweep train strategy=medusa dataset=file dataset.path=chats.jsonl
 
       == Defaults: change with key=value ==
       $CONFIG

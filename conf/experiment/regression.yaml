@@ -1,5 +1,5 @@
 # @package _global_
-# The run that `python -m harness.gate` compares with results/reference. The gate reads no timing.
+# The run that `specsweep gate` compares with results/reference. The gate reads no timing.
 model:
   dtype: float32
 dataset:
