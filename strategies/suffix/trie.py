@@ -6,7 +6,7 @@ branch whose counts are all 1. Nothing here checks bounds: `SuffixIndex` makes r
 file, because numba's cache misses a change to a function in another.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numba import njit
@@ -25,7 +25,8 @@ RECORD = np.dtype(
         ("collision", np.int32),  # the next node in its hash bucket; an only child is in none
     ]
 )
-NONE, ROOT = np.int32(0), np.int32(1)  # Plain integers would have each function compiled several times.
+# Plain integers would have each function compiled several times.
+NONE, ROOT = cast(int, np.int32(0)), cast(int, np.int32(1))
 # Record 0 is no node, and holds the allocator's state: the records in use as `occurrences`, the first that
 # was never used as `place`, and the list of freed ones as `collision`.
 RESERVED = 2
@@ -122,10 +123,10 @@ def remove(nodes: np.ndarray, buckets: np.ndarray, head: int) -> None:
 class _Offer(NamedTuple):
     """A node that the draft may take next."""
 
-    chance: float  # of its whole path
-    share: float  # among what follows its parent
-    node: int
-    above: int  # its parent in the trie
+    chance: np.float32  # of its whole path
+    share: np.float32  # among what follows its parent
+    node: int | np.int64
+    above: int | np.int64  # its parent in the trie
     parent: int  # and in the draft
     row: int  # of the stencil
     size: int  # of its string
@@ -142,8 +143,8 @@ def search(
     tokens: np.ndarray,
     parents: np.ndarray,
     confidence: np.ndarray,
-    rival: float,
-) -> float:
+    rival: float | np.float32,
+) -> float | np.float32:
     """The best draft over all lengths of match. It replaces the one given, unless that scores more: `rival`.
 
     `limits` are the budget's factor and offset, and the least probability. Returns the better score.
@@ -153,7 +154,7 @@ def search(
     one = np.float32(1)
     offers, taken = [_Offer(one, one, 0, 0, 0, 0, 0)], [_Offer(one, one, 0, 0, 0, 0, 0)]
 
-    def offer(elder: int, above: int, parent: int, row: int, size: int) -> None:
+    def offer(elder: int | np.int64, above: int | np.int64, parent: int, row: int, size: int) -> None:
         node = np.int64(elder)
         for _ in range(allowed[row, SKIP]):
             node = nodes[node].after
