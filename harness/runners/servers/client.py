@@ -138,7 +138,7 @@ class Client(ABC):
             # An executor's threads would keep Python from exiting while a server that is not ours hangs.
             for _ in range(min(width, len(bodies))):
                 threading.Thread(target=lane, daemon=True).start()
-            received = {}
+            received: dict[int, tuple[float, Any]] = {}
             while len(received) < len(bodies):
                 index, sent, answer = answers.get()
                 if isinstance(answer, Exception):

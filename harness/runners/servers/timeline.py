@@ -79,7 +79,7 @@ class Timeline:
             done.rounds = self._rounds(done, steps, ends, np.interp(ends, counts, times))
         else:
             rounds = len(ends) - 1
-            whole = (reply.accepted, reply.drafted) if chain else (None, None)
+            whole: tuple[int | None, int | None] = (reply.accepted, reply.drafted) if chain else (None, None)
             reached = min(reply.accepted, len(reply.ids) - rounds)
             done.counts = Counts(0, rounds, reply.drafted, reached, *whole, reply.drafting_rounds)
         # Slices end only where something arrived, so tokens that came together are one sample of time.

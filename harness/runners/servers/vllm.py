@@ -84,12 +84,12 @@ class VLLMClient(Client):
         version, metrics = self.get("/version"), self.get("/metrics")
         # Without statistics, it has none of these counters either.
         speculates = True if metrics and "vllm:spec_decode_num_drafts" in metrics.text else None
-        return Description(version and version.json().get("version"), self._model, speculates)
+        return Description(version.json().get("version") if version else None, self._model, speculates)
 
     @cached_property
     def _model(self) -> str | None:
         page = self.get("/v1/models")
-        return page and page.json()["data"][0]["id"]
+        return page.json()["data"][0]["id"] if page else None
 
 
 class VLLMRunner(ServerRunner):
