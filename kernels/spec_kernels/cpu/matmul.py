@@ -18,7 +18,7 @@ from spec_kernels.cpu.launch import Task, arguments, claim
 from spec_kernels.cpu.operands import dense, require
 from spec_kernels.cpu.panels import allocate, narrowest, pack, to_words
 from spec_kernels.cpu.routes import ROUTES
-from spec_kernels.cpu.tile import LINE, WIDE, encode, tile
+from spec_kernels.cpu.tile import LINE, WIDE, encode, prefetching, tile
 from spec_kernels.cpu.vectors import floats, load, rounded, scratch, store
 
 _ITEMS_PER_THREAD = 2  # few, because a stream of weights takes a while to reach full speed
@@ -28,7 +28,8 @@ _ONE_GROUP = 62
 @cache
 def multiplier(form: str, route: str) -> Task:
     """The task for a format on a route. Its closure holds only names and numbers, so Numba can cache it."""
-    kind, lanes, lead = FORMATS[form], ROUTES[route].lanes, ROUTES[route].lead
+    kind, lanes = FORMATS[form], ROUTES[route].lanes
+    (lead, _), (wide_lead, _) = (prefetching(kind, ROUTES[route], strips) for strips in (2, WIDE))
     step_depth, input_bytes, spare = kind.depth, kind.input_bytes, kind.height * kind.input_bytes
     max_rows, wide_rows, block_rows = kind.max_rows, kind.wide_rows, kind.block_tiles * kind.max_rows
     cells = max(2 * max_rows, WIDE * wide_rows) * lanes
@@ -38,7 +39,7 @@ def multiplier(form: str, route: str) -> Task:
             words, 0, 11
         )
         narrow, steps = arguments(words, 11, 1)[0] != 0, depth // step_depth
-        strips = WIDE if rows <= wide_rows else 2
+        strips, near = (WIDE, wide_lead) if rows <= wide_rows else (2, lead)
         units = -(-outputs // (strips * lanes))
         items, blocks = min(units, threads * _ITEMS_PER_THREAD), -(-rows // block_rows)
         # Each thread encodes the inputs for itself, which costs less than waiting for another to do so.
@@ -69,7 +70,7 @@ def multiplier(form: str, route: str) -> Task:
                                 form, row + 4 * i * step_depth, own + (i * count + r) * input_bytes, narrow
                             )
                     # Tiles that share a strip each fetch a part of the next, so memory is never idle.
-                    ahead = lead // strips if tiles == 1 else strip_bytes + strip_bytes * index // tiles
+                    ahead = near if tiles == 1 else strip_bytes + strip_bytes * index // tiles
                     tile(form, route, sums, (count, strips), (own, source, source + ahead), sizes)
                     for cell in range(count * strips):
                         column = (strip + cell % strips * gap) * lanes

@@ -104,17 +104,17 @@ class Route(NamedTuple):
     features: str  # LLVM's names for what it needs
     lanes: int
     dots: Dots
-    # Bytes by which prefetching leads the weights, shared among a tile's strips, and the cache that it fills.
+    # Bytes by which prefetching leads the weights, shared among a tile's strips.
     # Too long a lead slows one row most, which would flatter every speed-up.
     lead: int
-    level: int = 1
+    far_lead: int = 0  # into the second-level cache, for a tile that is busy with arithmetic; 0 for never
     narrow: tuple[str, ...] = ()  # its formats for weights and inputs that are both bfloat16, the best first
 
 
 _BF16 = "+avx512f +avx512vnni +avx512bf16"
 ROUTES = {  # The fastest first. Leads were tuned on Emerald Rapids (amx), Zen 4 (16 lanes) and Zen 3 (8).
     "amx": Route(
-        f"{_BF16} +amx-tile +amx-bf16", 16, VnniDots(), 8192, 2, ("bfloat16_tiles", "bfloat16_pairs")
+        f"{_BF16} +amx-tile +amx-bf16", 16, VnniDots(), 1536, 8192, ("bfloat16_tiles", "bfloat16_pairs")
     ),
     "avx512_bf16": Route(_BF16, 16, VnniDots(), 1536, narrow=("bfloat16_pairs",)),
     "avx512_vnni": Route("+avx512f +avx512vnni", 16, VnniDots(), 1536),

@@ -26,6 +26,12 @@ def _at(builder: Any, address: Any, index: Any, size: int) -> Any:
     return builder.gep(address, [builder.mul(index, I64(size))])
 
 
+def prefetching(form: Float32, route: Route, strips: int) -> tuple[int, int]:
+    """Each strip's lead, and the level of the cache. One row of floats is slower with the far one."""
+    busy = strips < WIDE or form.header_bytes
+    return (route.far_lead // strips, 2) if busy and route.far_lead else (route.lead // strips, 1)
+
+
 def emit_tile(
     builder: Any, form: Float32, route: Route, rows: int, strips: int, out: Any, values: list[Any]
 ) -> None:
@@ -34,7 +40,7 @@ def emit_tile(
     x, weights, ahead = (builder.inttoptr(value, _BYTES) for value in values[1:4])
     pace, steps, shift, gap = values[4:]
     size, header = route.lanes * form.weight_bytes, route.lanes * form.header_bytes
-    sums = form.start(builder, route.lanes, rows, strips)
+    sums, (_, level) = form.start(builder, route.lanes, rows, strips), prefetching(form, route, strips)
 
     def in_strips(start: Any, offset: Any) -> list[Any]:
         return [builder.gep(_at(builder, start, gap, strip), [offset]) for strip in range(strips)]
@@ -46,7 +52,7 @@ def emit_tile(
         offset = builder.add(builder.mul(loop.index, I64(size)), builder.add(headers, I64(header)))
         later = in_strips(ahead, builder.mul(builder.udiv(offset, I64(LINE)), pace))
         for address, line in product(later, range(-(-(size + header) // LINE))):
-            hint = _at(builder, address, pace, line), I32(0), I32(4 - route.level), I32(1)
+            hint = _at(builder, address, pace, line), I32(0), I32(4 - level), I32(1)
             emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
         first = _at(builder, x, builder.mul(loop.index, count), form.input_bytes)
         inputs = [_at(builder, first, I64(row * form.height), form.input_bytes) for row in range(rows)]
