@@ -48,10 +48,10 @@ def speed(model: BenchModel, options: Options) -> Findings:
         "prefill, tokens/s": 1e3 * prompt / milliseconds(prefill, min(options.repeats, 2)),
     }
     ratios = {
-        f"{name} over {peer}: {unit}": table[name] / table[peer]
+        f"{name} over {rival}: {unit}": table[name] / table[rival]
         for unit, table in rates.items()
         for name in targets
-        if (peer := peers.get(name if name in SCHEMES else FULL))
+        if (rival := peers.get(name if name in SCHEMES else FULL))
     }
     for name, target in targets.items():
         cache = filled_cache(target, context := min(SHORT, prompt - 5), 5)

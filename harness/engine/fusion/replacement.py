@@ -237,6 +237,7 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         None if norm is None else _as_norm(norm) for norm in (attention.q_norm, attention.k_norm)
     )
     size, sinks = call.kwargs["position_embeddings"][0].shape[-1], attention.options["sinks"]
+    options: dict[str, Any] = attention.options | {"sinks": None if sinks is None else sinks.float()}
     block = Block(
         _as_norm(first),
         _as_matrix(attention.qkv_proj),
@@ -247,7 +248,7 @@ def _block(original: Any, call: Call, backend: Backend) -> nn.Module | None:
         _as_matrix(mlp.gate_up_proj),
         _as_matrix(mlp.down_proj),
         size,
-        **attention.options | {"sinks": None if sinks is None else sinks.float()},
+        **options,
     )
     return _if_identical(
         FusedBlock(block, attention.layer, dict(original.named_children())), original, call, backend
