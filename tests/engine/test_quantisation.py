@@ -15,7 +15,8 @@ from spec_kernels.quantised import SCHEMES, quantise
 from strategies import draft
 from strategies.draft import DraftModel
 from strategies.vocabulary import borrowed_head
-from tests.tiny import PROMPTS, TARGET, decode, outputs, random_model, reference
+from tests.hybrids import hybrid_model
+from tests.tiny import PROMPTS, TARGET, decode, outputs, plain, random_model, reference
 
 
 @cache
@@ -111,6 +112,18 @@ def test_a_self_draft_is_made_from_the_target_and_shares_all_but_its_matrices(mo
     assert torch.equal(logits(target), before)
     assert witness(target, Sampling(), decode(target, prompts=PROMPTS[:1], tokens=4)) is None
     assert DraftModel(copy, TARGET, "int4").model is copy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_a_hybrid_is_quantised_as_a_target_and_as_its_own_draft(tmp_path, kind):
+    path = hybrid_model(tmp_path, kind)
+    full, small = (load_model(path, "float32", "cpu", quantize=scheme) for scheme in (None, "int8"))
+    drafter, before = DraftModel(full, path, "int8"), logits(full)
+    assert torch.equal(logits(drafter.model), logits(small))
+    assert 0 < (logits(small) - before).norm() < 0.1 * before.norm()
+    assert outputs(decode(full, drafter, prompts=PROMPTS[:1])) == [plain(path, PROMPTS[0], 24)]
+    assert witness(small, Sampling(), decode(small, prompts=PROMPTS[:1], tokens=8)) is None
 
 
 def test_a_finer_self_draft_comes_from_the_files():
