@@ -28,7 +28,7 @@ def named_taps(path: str, config: Mapping[str, Any], layers: int | None) -> dict
             raise UserError(f"The {key} of {path} is {ids!r}, not a list of layers. Set strategy.taps.")
         taps = sorted(index + shift for index in ids)  # Ids that count blocks' outputs are one less.
         # Nested ids are written both ways, so we go by what they can only be.
-        unshifted = ids is nested and taps != found.get(TAPS) and (ids[0] == 2 or layers in ids)
+        unshifted = taps != found.get(TAPS) and (ids[0] == 2 or layers in ids) and ids is nested
         found[key] = sorted(ids) if unshifted else taps
     return found
 

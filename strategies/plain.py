@@ -49,7 +49,7 @@ def plain_eagle3(
     rope = dict(spec.llama.rope_parameters)
     flags = {name: getattr(spec, name) for name in ("norm_before_residual", "norm_before_fc", "fc_norm")}
     flags["norm_output"] = bool(spec.norm_output if norm_output is None else norm_output)
-    config = {
+    config: dict[str, Any] = {
         "architectures": ["Eagle3Qwen3ForCausalLM" if spec.qk_norm else "LlamaForCausalLMEagle3"],
         "model_type": "qwen3" if spec.qk_norm else "llama",
         **{key: getattr(spec.llama, key) for key in LLAMA_KEYS},

@@ -84,7 +84,8 @@ class MainTable:
     def markdown(self) -> str:
         datasets = self._any.columns
         header = ["Method", *(f"{name}: {heading}" for name in datasets for heading in self.values)]
-        rows, bold = [], set()
+        rows: list[list[str]] = []
+        bold = set()
         for name, entries in self._rows(datasets):
             marked = [column for column, (_, best) in enumerate(entries, 1) if best] if entries else [0]
             bold |= {(len(rows), column) for column in marked}

@@ -4,10 +4,9 @@ import math
 import textwrap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -99,7 +98,7 @@ class Panels:
         figure = Figure((width, 1), layout="constrained")
         FigureCanvasAgg(figure)
         grid = figure.add_gridspec(len(heights), across, height_ratios=heights)
-        entries: dict[str, Artist | None] = {}
+        entries: dict[str, Any] = {}
         for index, (title, part) in enumerate(self.parts.items()):
             ax = plot(part, figure.add_subplot(grid[index]))
             if legend := ax.get_legend():

@@ -90,7 +90,8 @@ def _nearest(cells: Sequence[StoredCell], identities: Sequence[Mapping[str, Any]
         for other, second in zip(cells, identities, strict=True)
         if one["run"] < other["run"]
     ]
-    return f": the most alike differ in {', '.join(min(differences, key=len))}" if differences else ""
+    fewest = min(differences, key=len, default=None)
+    return f": the most alike differ in {', '.join(fewest)}" if fewest else ""
 
 
 def _joined(members: list[StoredCell]) -> StoredCell:

@@ -17,7 +17,7 @@ SHARED_KEYS = (
 BLOCK_LAYERS, BLOCK_ROWS, MARKOV_RANK = 5, 16, 256  # as in the published block drafters
 
 
-class Blueprint(NamedTuple):
+class DrafterBlueprint(NamedTuple):
     config: dict[str, Any]
     weights: Sizes
     others: dict[str, torch.Tensor] | None = None  # tensors that are not random
@@ -33,21 +33,21 @@ def write(strategy: str, target: PreTrainedConfig, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _eagle3(target: PreTrainedConfig) -> Blueprint:
+def _eagle3(target: PreTrainedConfig) -> DrafterBlueprint:
     hidden, vocabulary = target.hidden_size, min(32000, target.vocab_size // 4)
     weights = _layer("midlayer", target, 2 * hidden, "hidden_norm", "input_layernorm")
     weights |= {"fc": (hidden, 3 * hidden), "norm": (hidden,), "lm_head": (vocabulary, hidden)}
     config = _config(target, num_hidden_layers=1, draft_vocab_size=vocabulary)
-    return Blueprint(config, weights, {"d2t": torch.zeros(vocabulary, dtype=torch.long)})
+    return DrafterBlueprint(config, weights, {"d2t": torch.zeros(vocabulary, dtype=torch.long)})
 
 
-def _eagle(target: PreTrainedConfig) -> Blueprint:
+def _eagle(target: PreTrainedConfig) -> DrafterBlueprint:
     hidden = target.hidden_size
     weights = _layer("layers.0", target, hidden) | {"fc": (hidden, 2 * hidden)}
-    return Blueprint(_config(target, num_hidden_layers=1, bias=False), weights)
+    return DrafterBlueprint(_config(target, num_hidden_layers=1, bias=False), weights)
 
 
-def _mtp(target: PreTrainedConfig) -> Blueprint:
+def _mtp(target: PreTrainedConfig) -> DrafterBlueprint:
     """Under Qwen's names, around a block like the target's last."""
     with torch.device("meta"):
         block = AutoModelForCausalLM.from_config(target).model.layers[-1]
@@ -57,10 +57,10 @@ def _mtp(target: PreTrainedConfig) -> Blueprint:
     }
     hidden, norms = target.hidden_size, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     weights |= {f"mtp.{name}": (hidden,) for name in norms} | {"mtp.fc": (hidden, 2 * hidden)}
-    return Blueprint({"mtp_num_hidden_layers": 1}, weights)
+    return DrafterBlueprint({"mtp_num_hidden_layers": 1}, weights)
 
 
-def _dflash(target: PreTrainedConfig) -> Blueprint:
+def _dflash(target: PreTrainedConfig) -> DrafterBlueprint:
     hidden, head = target.hidden_size, target.hidden_size // target.num_attention_heads
     count = min(BLOCK_LAYERS, target.num_hidden_layers - 1)
     weights: Sizes = {"fc": (hidden, count * hidden), "hidden_norm": (hidden,), "norm": (hidden,)}
@@ -70,16 +70,16 @@ def _dflash(target: PreTrainedConfig) -> Blueprint:
     taps = [index * (target.num_hidden_layers - 1) // count for index in range(count)]
     own = {"mask_token_id": 0, "target_layer_ids": taps, "block_size": BLOCK_ROWS}
     config = _config(target, architectures=["DFlashDraftModel"], num_hidden_layers=count, dflash_config=own)
-    return Blueprint(config, weights)
+    return DrafterBlueprint(config, weights)
 
 
-def _dspark(target: PreTrainedConfig) -> Blueprint:
+def _dspark(target: PreTrainedConfig) -> DrafterBlueprint:
     config, weights, _ = _dflash(target)
     config["dflash_config"] |= {"projector_type": "dspark", "markov_rank": MARKOV_RANK}
     weights |= {f"markov_head.markov_w{index}": (target.vocab_size, MARKOV_RANK) for index in (1, 2)}
     weights["confidence_head.proj"] = (1, target.hidden_size + MARKOV_RANK)
     bias = {"confidence_head.proj.bias": torch.tensor([-8.0]).bfloat16()}  # unsure, as the others are
-    return Blueprint(config | {"architectures": ["DSparkDraftModel"]}, weights, bias)
+    return DrafterBlueprint(config | {"architectures": ["DSparkDraftModel"]}, weights, bias)
 
 
 def _config(target: PreTrainedConfig, **own: Any) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _weight(size: tuple[int, ...], spread: float) -> torch.Tensor:
     return (torch.ones(size) if len(size) == 1 else spread * torch.randn(size)).bfloat16()
 
 
-BLUEPRINTS: dict[str, Callable[[PreTrainedConfig], Blueprint]] = {
+BLUEPRINTS: dict[str, Callable[[PreTrainedConfig], DrafterBlueprint]] = {
     "eagle": _eagle,
     "eagle3": _eagle3,
     "mtp": _mtp,

@@ -1,7 +1,7 @@
 """How long a context may be: the model's own limit, or the length within which we reproduce it exactly."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from transformers import DynamicCache
@@ -14,7 +14,7 @@ CUT = "The context of {} is limited to"
 POSITIONS = ("max_position_embeddings", "max_target_positions")
 # Arguments by which a layer selects keys. While there are no more keys than it may select, it takes them all.
 # Each has the spellings of that number in a config, as factors.
-SELECTIONS = {
+SELECTIONS: dict[str, Sequence[Sequence[str]]] = {
     "indices": [("index_topk",), ("indexer_budget",)],
     "block_indices": [("index_topk_blocks", "index_block_size")],
 }

@@ -87,7 +87,8 @@ class Convolutions(Recurrence):
     ) -> Tensor:
         """The inputs and options are those of `tree_conv`."""
         held = self.tensors(layer, layout.mask.shape[2] - final)
-        return backend.tree_conv(*(*inputs, *held, layout), fold=final, **options)
+        arguments: Any = (*inputs, *held, layout)
+        return backend.tree_conv(*arguments, **dict[str, Any](options, fold=final))
 
     def keep(self, backend: Backend, slots: Tensor, lengths: Tensor, path: Tensor, last: Tensor) -> None:
         backend.keep_conv(self.states, self.records, slots, path, last + 1)
@@ -108,7 +109,8 @@ class Scans(Recurrence):
     ) -> Tensor:
         """The inputs and options are those of `tree_scan`."""
         held = self.tensors(layer, layout.mask.shape[2] - final)
-        return backend.tree_scan(*(*inputs, *held, layout), fold=final, **options)
+        arguments: Any = (*inputs, *held, layout)
+        return backend.tree_scan(*arguments, **dict[str, Any](options, fold=final))
 
     def keep(self, backend: Backend, slots: Tensor, lengths: Tensor, path: Tensor, last: Tensor) -> None:
         backend.keep_scan(self.states, self.records, slots, path, last + 1)

@@ -131,7 +131,7 @@ class TransformersRunner(Runner):
 
     @classmethod
     def load(cls, cell: Cell) -> PlainModel:
-        loading = cell.model.loading | {"dtype": DTYPES.get(cell.model.dtype)}
+        loading: dict[str, Any] = cell.model.loading | {"dtype": DTYPES.get(cell.model.dtype)}
         return PlainModel.load(**loading, device=choose_device(cell.device))
 
     def steps(self, requests: Iterable[Request], follow_up: FollowUp) -> Iterator[StepResult]:
