@@ -196,7 +196,7 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, kind):
 
 
 def test_a_quantised_model_names_the_extra_that_it_needs(copy, monkeypatch):
-    monkeypatch.setattr("harness.engine.loading.find_spec", lambda name: None)
+    monkeypatch.setattr("harness.engine..py.find_spec", lambda name: None)
     edit(copy / "config.json", quantization_config={"quant_method": "mxfp4"})
     with pytest.raises(UserError, match=r"\[quantised\]"):
         load_model(str(copy))
