@@ -159,9 +159,9 @@ def _losses(new: GatedCell, old: GatedCell) -> list[Loss]:
     sums = pd.DataFrame(
         np.concatenate([now, before]).T, columns=["tokens", "rounds", "old_tokens", "old_rounds"]
     )
-    names = pd.DataFrame(list(new.prompts), columns=["prompt", "category"])
+    names = pd.DataFrame(list(new.prompts), columns=["prompt", "category"])[["category", "prompt"]]
     losses = []
-    for kind in ("category", "prompt"):
+    for kind in names.columns[names.nunique() > 1]:
         own = sums.groupby(names[kind]).sum()
         own = own.assign(run=own["tokens"] / own["rounds"], reference=own["old_tokens"] / own["old_rounds"])
         extra = (own["rounds"] - own["tokens"] / own["reference"])[own["run"] < own["reference"]]
