@@ -1,10 +1,11 @@
 """Where a checkpoint lies, and which revision it is. Needs no torch, so a finished sweep reruns quickly."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from harness.errors import UserError
 
@@ -43,6 +44,9 @@ def locate(path: str, revision: str | None = None, files: Sequence[str] = CONFIG
         return local
     if local.is_file():
         raise UserError(f"{path} is a file. Give the folder that holds it and its config.json.")
+    # The commit that serves the files comes first: a mirror's index may name one that it has no listing for.
+    with suppress(Exception):  # An adapter has no such file, and any other error comes again below.
+        revision = Path(hf_hub_download(path, "config.json", revision=revision)).parent.name
     try:
         return Path(snapshot_download(path, revision=revision, allow_patterns=list(files)))
     except errors.LocalEntryNotFoundError as error:

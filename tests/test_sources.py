@@ -24,6 +24,7 @@ class Hub:
         self.files = {file.name: file.read_bytes() for file in Path(TARGET).iterdir()}
         self.files["training_log.json"] = b"{}"  # transformers never asks for it
         self.refusal = None  # (status, error code), or an exception
+        self.indexed = COMMIT  # what its index says that main is
         self.lists_files = False  # as a gated repository does for anyone
 
     def __call__(self, request):
@@ -32,6 +33,8 @@ class Hub:
             raise self.refusal
         if self.refusal and not (self.lists_files and path.startswith("/api/")):
             return self.error(*self.refusal)
+        if self.indexed != COMMIT and self.indexed in path:
+            return self.error(404, "")
         if "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -40,7 +43,7 @@ class Hub:
             return httpx.Response(200, json=[] if "templates" in path else entries)
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.files]
-            return httpx.Response(200, json={"id": NAME, "sha": COMMIT, "siblings": siblings})
+            return httpx.Response(200, json={"id": NAME, "sha": self.indexed, "siblings": siblings})
         if (data := self.files.get(path.rpartition("/")[2])) is None:
             return self.error(404, "EntryNotFound")
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}
@@ -65,7 +68,9 @@ def hub(tmp_path, monkeypatch):
     huggingface_hub.set_client_factory(_http.default_client_factory)
 
 
-def test_a_hub_model_loads_and_knows_its_commit(hub):
+@pytest.mark.parametrize("indexed", [COMMIT, "b" * 40], ids=["the hub", "a mirror with a stale index"])
+def test_a_hub_model_loads_and_knows_its_commit(hub, indexed):
+    hub.indexed = indexed
     assert load_model(NAME).revision == COMMIT
 
 

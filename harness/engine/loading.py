@@ -149,7 +149,11 @@ def read_model(
     check_files(str(folder) if revision_of(folder) else path)
     check_encoding(folder)
     name = local_path(path) if local_path(path).is_dir() else path
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    # By its commit, so that what transformers loads is what the run records.
+    source: dict[str, Any] = {
+        "revision": revision_of(folder) or revision,
+        "trust_remote_code": trust_remote_code,
+    }
     try:
         config = AutoConfig.from_pretrained(name, **source)
         tokenizer = read_tokenizer(path, folder, source, tuning)

@@ -332,6 +332,7 @@ def test_a_hub_id_fetches_only_what_it_needs(target, tmp_path, monkeypatch):
         return str(snapshot)
 
     monkeypatch.setattr("harness.sources.snapshot_download", download)
+    monkeypatch.setattr("harness.sources.hf_hub_download", lambda *_, **__: snapshot / "config.json")
     Eagle3(target, "someone/drafter")
     assert weights_revision("someone/drafter") == "abc123"
     assert "model.safetensors" in patterns

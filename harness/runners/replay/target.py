@@ -19,7 +19,7 @@ from harness.engine.loading import DTYPES, choose_device, read_tokenizer
 from harness.errors import IncompatibleError, UserError
 from harness.runners.replay.answers import TargetAnswers
 from harness.runners.replay.states import States
-from harness.sources import local_path, locate
+from harness.sources import local_path, locate, revision_of
 from spec_kernels import Backend
 
 
@@ -68,7 +68,10 @@ class WeightlessTarget(SharedTarget):
     def _read(self, cell: Cell, folder: Path) -> torch.dtype:
         """Returns the dtype that the config states."""
         name = folder if local_path(self.path).is_dir() else self.path
-        source = {"revision": cell.model.revision, "trust_remote_code": cell.model.trust_remote_code}
+        source = {
+            "revision": revision_of(folder) or cell.model.revision,
+            "trust_remote_code": cell.model.trust_remote_code,
+        }
         adapter = Adapter(cell.model.adapter) if cell.model.adapter else None
         written, generation = (
             read_json(file) if file.exists() else {}
