@@ -29,13 +29,9 @@ def short_settings(settings: Sequence[str]) -> list[str]:
     models = endings(value for own in parts for key, _, value in own if key == "model")
 
     def shown(key: str, sign: str, value: str) -> str:
-        return (
-            models[value]
-            if key == "model"
-            else dataset_name(value)
-            if key == "dataset"
-            else key + sign + value
-        )
+        if key == "model":
+            return models[value]
+        return dataset_name(value) if key == "dataset" else key + sign + value
 
     return [", ".join(shown(*part) for part in own if any(part not in o for o in parts)) for own in parts]
 
@@ -44,14 +40,15 @@ def common_setting(cells: pd.DataFrame) -> str:
     """In words, what a reader must know of the setting, as far as these cells share it."""
     words: dict[str, Callable[[Any], str]] = {
         "model": lambda path: PurePath(path).name,
-        "model_options": lambda text: " ".join(pair(*item) for item in json.loads(text).items()),
         "dtype": str,
         "temperature": lambda value: f"temperature {value:g}" if value else "greedy",
         "batch_size": lambda size: f"batch size {size}",
         "model_written": lambda written: "model-written prompts" if written else "",
     }
     shared = (key for key in words if cells[key].nunique() == 1 and cells[key].notna().all())
-    return ", ".join(filter(None, (words[key](cells[key].iloc[0]) for key in shared)))
+    first, *others = map(json.loads, cells["model_options"])
+    options = [pair(*item) for item in first.items() if all(item in other.items() for other in others)]
+    return ", ".join(filter(None, [*(words[key](cells[key].iloc[0]) for key in shared), *options]))
 
 
 def short_labels(cells: pd.DataFrame, hidden: Collection[str] = ()) -> tuple[list[str], str]:

@@ -134,7 +134,9 @@ def variants(cells: Sequence[Mapping[str, Any]]) -> list[str]:
     for cell in described:
         own = [other for other in described if other["strategy"] == cell["strategy"]]
         twins = [
-            other for other in own if (other["setting"], _shape(other)) == (cell["setting"], _shape(cell))
+            other
+            for other in own
+            if (other["setting"], shape_name(other)) == (cell["setting"], shape_name(cell))
         ]
         options = sorted({key for other in own for key in json.loads(other["options"])})
         known = ["run", *options, "verify", "tree_width", "drafter", "repeats", "cuda_graphs", "interleave"]
@@ -144,7 +146,7 @@ def variants(cells: Sequence[Mapping[str, Any]]) -> list[str]:
         keys = [key for key in known if key in needed or key in differing]
         if sum(all(other.get(key) == cell.get(key) for key in keys) for other in twins) > 1:
             keys.append("cell")
-        shown = cell | {"drafter": _drafter_name(cell, twins)}
+        shown = cell | {"drafter": drafter_name(cell, twins)}
         names.append(" ".join(pair(key, shown[key]) for key in keys if shown.get(key) is not None))
     return names
 
@@ -156,14 +158,15 @@ def label(cell: Mapping[str, Any], hidden: Collection[str] = ()) -> str:
 
 def label_parts(cell: Mapping[str, Any], hidden: Collection[str]) -> list[str]:
     """A part such as `K=4` is left out if its key is `hidden`. The kind of tree has the key "tree"."""
-    parts = filter(None, [*_shape(cell).split(), *re.split(r" (?=[\w.]+=)", cell["variant"])])
+    parts = filter(None, [*shape_name(cell).split(), *re.split(r" (?=[\w.]+=)", cell["variant"])])
     return [part for part in parts if (part.partition("=")[0] if "=" in part else "tree") not in hidden]
 
 
 def moving_with(column: str) -> set[str]:
     """The keys, in a label or a setting, that change along a summary column."""
     known = column in SETTING or "." in column or column in ("verify", "cuda_graphs", "interleave", "repeats")
-    return {column, column.rpartition(".")[2], *_FOLLOWERS.get(column, () if known else ("K", "N"))}
+    bare = re.sub(r"^(strategy|tree|sampling)\.", "", column)  # as these groups' keys are written
+    return {column, bare, *_FOLLOWERS.get(column, () if known else ("K", "N"))}
 
 
 def remarks(cell: Mapping[str, Any]) -> str:
@@ -215,7 +218,7 @@ def _model_keys(cell: Mapping[str, Any]) -> dict[str, Any]:
     return {f"model.{key}": value for key, value in json.loads(cell["model_options"]).items()}
 
 
-def _shape(cell: Mapping[str, Any]) -> str:
+def shape_name(cell: Mapping[str, Any]) -> str:
     if cell["strategy"] == "baseline":
         return ""
     nodes = None if cell["tree"] in ("chain", "adaptive") else cell["nodes"]
@@ -224,7 +227,7 @@ def _shape(cell: Mapping[str, Any]) -> str:
     return " ".join([*tree, *(pair(key, size) for key, size in sizes.items() if pd.notna(size))])
 
 
-def _drafter_name(cell: Mapping[str, Any], twins: Sequence[Mapping[str, Any]]) -> str | None:
+def drafter_name(cell: Mapping[str, Any], twins: Sequence[Mapping[str, Any]]) -> str | None:
     """`self` for the target, and otherwise the path's last part, unless another drafter's ends alike."""
     if not (path := cell["drafter"]):
         return None
@@ -253,4 +256,4 @@ def _splits_prompts(cells: Sequence[Mapping[str, Any]], keys: Sequence[str], key
 def pair(key: str, value: Any) -> str:
     if key == "dataset_hash":
         return f"prompts={str(value)[:8]}"
-    return f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
+    return f"{key}={value:.15g}" if isinstance(value, float) else f"{key}={value}"

@@ -1,13 +1,16 @@
 """The table that a paper leads with: methods by datasets."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from harness.analysis import display, labels, ranking
 from harness.analysis.tables import Table, latex_text, markdown_text, number
+from harness.errors import UserError
 
 MEAN = "Mean"
 MOST_METHODS = 12  # of a setting. Above that, the printed table keeps one for each strategy.
@@ -19,26 +22,69 @@ TITLES = {"speedup": "Speed-up", "end_to_end_speedup": "End-to-end speed-up"}
 def methods(summary: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """The measured cells with their `method`, `column` and `block`, and what all the methods share."""
     cells = summary[summary["status"] == "ok"]
-    names, shared = display.short_labels(cells)
     parts = [labels.setting_parts(setting) for setting in cells["setting"]]
-    rest = [[part for part in own if not labels.is_of_dataset(part)] for own in parts]
-    cells = cells.assign(method=names, block=display.short_settings([", ".join(own) for own in rest]))
+    rest = [", ".join(part for part in own if not labels.is_of_dataset(part)) for own in parts]
+    cells = cells.assign(block=display.short_settings(rest))
+    names, shared = display.short_labels(cells.assign(variant=_variants(cells)))
+    cells = cells.assign(method=names, column=_columns(cells, parts))
+    clashes = cells.duplicated(["block", "method", "column"], keep=False)
+    return cells.assign(
+        method=cells["method"].mask(clashes, cells["method"] + " cell=" + cells["cell"])
+    ), shared
+
+
+def _variants(cells: pd.DataFrame) -> list[str]:
+    """A label tells cells apart on one dataset. A row must hold one and the same method on all of them."""
+    rows = cells.to_dict("records")
+    kinds = [(row["block"], row["strategy"], labels.shape_name(row)) for row in rows]
+    paths = pd.Series([str(row["tree_paths"]) for row in rows]).groupby(cells["tree"].fillna("").to_numpy())
+    numbers = paths.transform(lambda own: own.factorize()[0] + 1)
+    keys = []
+    for row, kind, ordinal in zip(rows, kinds, numbers, strict=True):
+        twins = [
+            {"drafter": _known(other["drafter"])} for other, k in zip(rows, kinds, strict=True) if k == kind
+        ]
+        drafter = labels.drafter_name(row | {"drafter": _known(row["drafter"])}, twins)
+        own = {"tree_width": _known(row["tree_width"]), "drafter": drafter, "paths": ordinal}
+        keys.append(json.loads(row["options"]) | own)
+    variants = []
+    for row, kind, own in zip(rows, kinds, keys, strict=True):
+        twins = [other for other, k in zip(keys, kinds, strict=True) if k == kind]
+        told = [
+            labels.pair(key, value)
+            for key, value in own.items()
+            if value is not None and any(other.get(key) != value for other in twins)
+        ]
+        others = labels.label_parts(row, {"tree", "K", "N", "threshold", "cell", *own})
+        variants.append(" ".join([*told, *others]))
+    return variants
+
+
+def _known(value: Any) -> Any:
+    return None if pd.isna(value) else value
+
+
+def _columns(cells: pd.DataFrame, parts: list[list[str]]) -> pd.Series:
+    given = cells["dataset_label"]
+    names = given.map(display.dataset_name)
+    names = names.where(given.groupby(names).transform("nunique") == 1, given).replace(
+        MEAN, f"{MEAN} (dataset)"
+    )
     # Two samples of one dataset are two columns, but only where they meet in one block.
     samples = cells.groupby(["block", "dataset_label"])["setting"].transform("nunique")
-    own = [", ".join(p for p in each if labels.is_of_dataset(p, named=False)) for each in parts]
-    columns = [
-        f"{name} ({part})" if count > 1 else name
-        for name, part, count in zip(
-            cells["dataset_label"].map(display.dataset_name), own, samples, strict=True
-        )
-    ]
-    return cells.assign(column=[f"{name} (dataset)" if name == MEAN else name for name in columns]), shared
+    keys = pd.Series(
+        [", ".join(p for p in own if labels.is_of_dataset(p, named=False)) for own in parts], cells.index
+    )
+    return names.mask((samples > 1) & (keys != ""), names + " (" + keys + ")")
 
 
 def by_dataset(summary: pd.DataFrame, metric: str) -> pd.DataFrame:
-    cells, _ = methods(summary)
-    table = _pivot(cells, metric)
-    names = labels.qualified(*(list(table.index.get_level_values(key)) for key in ("method", "block")))
+    if not (summary["status"] == "ok").any():
+        raise UserError(
+            "No cell was measured, so there is no table. See the summary's `status` and `reason`."
+        )
+    table = _pivot(methods(summary)[0], metric)
+    names = [f"{method} [{block}]" if block else method for block, method in table.index]
     return table.set_axis(pd.Index(names, name="method"))
 
 
@@ -77,7 +123,8 @@ class MainTable:
             # As printed, so that two values that read alike are both bold.
             rivals = table.map(lambda value: float(f"{value:.2f}"))
             rivals.loc[rivals.index.isin(excluded)] = float("nan")
-            best[heading] = rivals == rivals.groupby("block").transform("max")
+            blocks = rivals.groupby("block")
+            best[heading] = (rivals == blocks.transform("max")) & (blocks.transform("count") > 1)
         caption = " ".join(_caption(chosen, speed if timed else None, shared, len(chosen) < len(cells)))
         return cls(values, best, caption, f"tab:{speed.replace('_', '-')}")
 
@@ -168,7 +215,7 @@ def _caption(cells: pd.DataFrame, speed: str | None, shared: str, thinned: bool)
     yield f"{subject} (τ){setting and ': '}{setting}."
     if speed:
         timed = cells[(cells["strategy"] != "baseline") & cells[speed].notna()]
-        turns = ", timed in turn with it" if timed["interleaved"].all() else ""
+        turns = ", timed in turn with it" if len(timed) and timed["interleaved"].all() else ""
         prefill = "leaves out" if speed == "speedup" else "includes"
         yield f"Each speed-up is paired with plain decoding of the same prompts{turns}."
         yield f"It {prefill} prefill."

@@ -6,7 +6,7 @@ of them answered is one conversation with several repeats: seeing it again says 
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,10 +34,14 @@ def pool_cells(cells: Sequence[StoredCell], manifests: Mapping[str, Any]) -> lis
     apart = len(datasets) > len({run for run, _ in datasets})
     identities = [_identity(cell, manifests[cell["run"]], apart) for cell in measured]
     groups = defaultdict(list)
+    twins: Counter[tuple[str, str]] = Counter()
     for cell, identity in zip(measured, identities, strict=True):
         family = json.dumps([cell["model"], identity["dataset"]])
-        source = json.dumps([cell["run"], cell["seed"], cell["dataset_hash"]])
-        groups[json.dumps(identity, sort_keys=True)].append(cell | {"family": family, "source": source})
+        source = json.dumps([cell[key] for key in ("run", "baseline", "seed", "dataset_hash", "repeats")])
+        # Two cells that shared a baseline's requests cannot be told apart within one pool.
+        key = json.dumps(identity, sort_keys=True)
+        twins[key, source] += 1
+        groups[key, twins[key, source]].append(cell | {"family": family, "source": source})
     if len(groups) == len(measured):
         raise UserError(
             f"No two cells differ only in seed or prompts{_nearest(measured, identities)}. "

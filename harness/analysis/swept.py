@@ -41,7 +41,10 @@ def columns(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     )
     table = pd.DataFrame([[config.get(key) for key in keys] for config in configs], columns=keys)
     # A key may mean a number to one strategy and a word to another. A Parquet column holds one type.
-    mixed = [key for key in keys if pd.api.types.infer_dtype(table[key]).startswith("mixed")]
+    loose = [key for key in keys if table[key].dtype == object]
+    mixed = [
+        key for key in loose if pd.api.types.infer_dtype(table[key]) not in ("boolean", "string", "empty")
+    ]
     return table.assign(**{key: table[key].map(str, na_action="ignore") for key in mixed})
 
 

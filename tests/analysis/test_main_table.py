@@ -90,3 +90,55 @@ def test_the_table_compiles_within_the_margins_of_a_two_column_paper(two, tmp_pa
     assert done.returncode == 0 and "Overfull" not in done.stdout and "too large" not in done.stdout, (
         done.stdout
     )
+
+
+def on(name):
+    return {"dataset": name, "dataset_hash": name}
+
+
+@pytest.mark.parametrize(
+    ("cells", "rows", "columns"),
+    [
+        (
+            [on("a") | {"drafter": "org/big"}, on("b") | {"drafter": "org/small"}],
+            ["Draft model drafter=big", "Draft model drafter=small"],
+            ["a", "b"],
+        ),
+        (
+            [on(name) | {"tree": "paths", "tree_paths": [[rank]]} for name in "ab" for rank in (0, 1)],
+            ["Draft model paths=1", "Draft model paths=2"],
+            ["a", "b"],
+        ),
+        ([on("humaneval"), on("HumanEval")], ["Draft model"], ["HumanEval", "humaneval"]),
+        (
+            [{"model": "m/a"}, {"model": "m/a/"}],
+            ["Draft model cell=draft-0 [a]", "Draft model cell=draft-1 [a]"],
+            ["Built-in"],
+        ),
+        (
+            [{"model": name, "runner": "vllm"} for name in "ab"] + [{"model": "a"}],
+            [
+                "Draft model [runner=engine, a]",
+                *(f"Draft model (vllm) [runner=vllm, {name}]" for name in "ab"),
+            ],
+            ["Built-in"],
+        ),
+    ],
+)
+def test_a_row_is_one_method_and_has_its_own_name(tmp_path, cells, rows, columns):
+    for index, facts in enumerate(cells):
+        store(tmp_path, f"draft-{index}", [turn("a", [(4, 1, 2)] * 3)], **facts)
+    table = publish(tmp_path, report=False).table("accepted_length")
+    assert (list(table.index), list(table)) == (rows, [*columns, "Mean"])
+
+
+def test_the_caption_names_an_adapter_that_all_targets_have(tmp_path):
+    for bits in ("int4", "int8"):
+        store(
+            tmp_path,
+            f"draft-{bits}",
+            [turn("a", [(4, 1, 2)])],
+            model_options={"adapter": "x", "quantize": bits},
+        )
+    publish(tmp_path, report=False)
+    assert "adapter=x" in (tmp_path / "tables/main.md").read_text(encoding="utf-8")

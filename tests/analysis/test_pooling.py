@@ -91,3 +91,12 @@ def test_the_report_pools(tmp_path):
     runs = [str(sweep(tmp_path / str(seed), [], prompts=2, seed=seed)) for seed in (0, 1)]
     assert report.main([*runs, "--pool"]) == 0
     assert "Pooled from 2 cells" in (tmp_path / "0/comparison/report.html").read_text(encoding="utf-8")
+
+
+def test_cells_of_one_run_and_seed_are_not_counted_into_each_other(tmp_path):
+    for repeats in (1, 2):
+        sweep(tmp_path, ["ngram"], prompts=3, repeats=repeats, suffix=f"-{repeats}")
+    apart, pooled = load(tmp_path).select(strategy="ngram"), load(tmp_path, pool=True).summary
+    assert pooled["speedup"][1] == pytest.approx(
+        apart.pairs["share_s"].sum() / apart.requests["share_s"].sum()
+    )

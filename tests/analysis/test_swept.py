@@ -1,3 +1,5 @@
+from itertools import product
+
 import pandas as pd
 import pytest
 
@@ -78,3 +80,15 @@ def test_a_file_that_moved_is_the_same_dataset(tmp_path):
             config={"dataset": {"path": f"{name}.txt"}},
         )
     assert list(load(tmp_path / "old", tmp_path / "new").summary["setting"]) == ["", ""]
+
+
+def test_a_key_of_the_target_does_not_hide_the_drafters_namesake(tmp_path):
+    for target, draft in product((None, "int8"), ("int4", "int8")):
+        facts = {"options": {"quantize": draft}, "model_options": {"quantize": target} if target else {}}
+        store(
+            tmp_path, f"draft-{target}-{draft}", accepting(1), config={"model": {"quantize": target}}, **facts
+        )
+    (legend,) = dict(figures.draw(load(tmp_path)))["accepted_length_by_model.quantize"].legends
+    assert [text.get_text() for text in legend.texts] == [
+        f"Draft model quantize=int{bits}" for bits in (4, 8)
+    ]
