@@ -41,6 +41,10 @@ class DraftModel(Drafter):
         source, self.notes = draft_source(path, target, with_adapter)
         is_copy = bool(source) and source["adapter"] == target.adapter
         model = copy_target(target, quantize) if is_copy else None
+        if model and model is not target and target.quantize:
+            self.notes.append(
+                f"The draft's {quantize} weights are rounded from the target's {target.quantize} ones."
+            )
         if model is None:
             module, tokenizer, revision = read_model(
                 path,

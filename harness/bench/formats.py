@@ -83,7 +83,7 @@ def compare(found: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, fl
     """Log probabilities [tokens, V] of each answer. The rounds are those of `found` as a greedy drafter."""
     divergence, hits, rounds = 0.0, 0, 0
     for ours, full in zip(found, expected, strict=True):
-        divergence += float((full.exp() * (full - ours)).nansum())
+        divergence += float((full.exp() * (full - ours)).masked_fill(full.isneginf(), 0).sum())
         same, room = (ours.argmax(1) == full.argmax(1)).tolist(), 0
         hits += sum(same)
         for hit in same:

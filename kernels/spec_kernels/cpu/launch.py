@@ -6,11 +6,13 @@ items from a shared counter, so the result does not depend on how many there are
 """
 
 import ctypes
+import hashlib
 import struct
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -53,11 +55,14 @@ def _find_parallel() -> Callable[[int, int, int, int], None]:
 _parallel = _find_parallel()
 
 
-class Task:
-    """Decorates a function of an int64 pointer. It is compiled, or read from Numba's cache, when first run.
+@cache
+def _sources() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
 
-    Numba notices edits only to the task's own file: delete `__pycache__` after changing an intrinsic.
-    """
+
+class Task:
+    """Decorates a function of an int64 pointer. It is compiled, or read from the cache, when first run."""
 
     def __init__(self, function: Callable[[Any], None]) -> None:
         self._function = function
@@ -65,6 +70,8 @@ class Task:
     @cached_property
     def _compiled(self) -> Any:
         signature = types.void(types.CPointer(types.int64))
+        # Numba notices edits only to the task's own file, but its cache goes by the name too.
+        self._function.__qualname__ += f"_{_sources()}"
         return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
 
     @cached_property

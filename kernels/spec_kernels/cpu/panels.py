@@ -1,6 +1,7 @@
 """Weights to strips and back. `formats` describes a strip."""
 
 import mmap
+import platform
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,7 +22,11 @@ from spec_kernels.quantised import chunks
 _SPAN = 128  # words that are transposed at a time, in the first-level cache
 _HUGE_PAGE = 2**21
 # An x86 CPU without F16C would widen float16 through a library call that Numba cannot link.
-_NARROW = ("bfloat16",) if "-f16c" in FEATURES else ("bfloat16", "float16")
+_NARROW = (
+    ("bfloat16",)
+    if platform.machine() in ("x86_64", "AMD64") and "+f16c" not in FEATURES
+    else ("bfloat16", "float16")
+)
 
 
 @Task
