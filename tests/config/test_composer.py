@@ -11,7 +11,7 @@ from harness.errors import UserError
 @pytest.mark.parametrize(
     ("line", "shown"),
     [
-        ("--help", "strategy: baseline, draft"),
+        ("--help", "strategy: baseline, dflash, draft"),
         ("--hydra-help", "--config-dir"),
         ("--cfg job -p strategy strategy.max_match=9", "max_match: 9"),
         ("--info searchpath", "pkg://conf"),

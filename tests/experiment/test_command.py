@@ -19,7 +19,7 @@ def test_the_command_prints_a_table_and_publishes(tiny, out, capsys):
 def test_help_lists_the_groups_and_examples(capsys):
     assert main(["--help"]) == 0
     text = capsys.readouterr().out
-    assert "strategy: baseline, draft, eagle3, medusa, ngram" in text
+    assert "strategy: baseline, dflash, draft, dspark, eagle, eagle3, medusa, mtp, ngram, suffix" in text
     assert "python -m harness +experiment=quickstart" in text
 
 

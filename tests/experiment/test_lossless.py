@@ -98,7 +98,9 @@ def turns(*outputs):
 )
 def test_a_divergence_is_a_tie_only_within_the_dtypes_rounding(dtype, expected, token, verdict, gap):
     logits = torch.tensor([[20.0, 19.875, 15.0, 15.0]])
-    target = SimpleNamespace(dtype=dtype, logits=lambda *_: iter([logits]), context_limit=99, eos_ids=set())
+    target = SimpleNamespace(
+        precision=dtype, logits=lambda *_: iter([logits]), context_limit=99, eos_ids=set()
+    )
     result = judge_greedy(target, turns([0, token], [3, 3]), turns([0, expected], [0, 0]))
     (row,) = result.divergences  # the second turn follows another answer, and is not compared
     assert (result.lossless, row.position, row.logit_gap) == (verdict, 1, gap)

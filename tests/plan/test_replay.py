@@ -79,7 +79,7 @@ def test_sampling_replays_exactly_under_the_match_rule(target, drafters):
 
 
 def test_a_prompt_of_several_chunks_replays(target, drafters, monkeypatch):
-    monkeypatch.setattr("harness.engine.transcript.PREFILL_CHUNK", {"cpu": 7, "cuda": 7})
+    monkeypatch.setattr("harness.engine.round.PREFILL_CHUNK", {"cpu": 7, "cuda": 7})
     monkeypatch.setattr("harness.engine.model.SCORING_CHUNK", 5)
     replay = replay_of(target, drafters["eagle3"])
     assert_replays(replay, target, drafters["eagle3"], [shapes.sparse(4, 6).paths])
