@@ -15,7 +15,8 @@ from harness.errors import UserError
 MEAN = "Mean"
 MOST_METHODS = 12  # of a setting. Above that, the printed table keeps one for each strategy.
 MOST_DATASETS = 5  # side by side on a page
-COLUMN_CHARACTERS = 50  # that fit in one column of a two-column paper
+COLUMN_CHARACTERS, PAGE_CHARACTERS = 50, 102  # that fit across a two-column paper
+EMS_A_CHARACTER = 0.45
 TITLES = {"speedup": "Speed-up", "end_to_end_speedup": "End-to-end speed-up"}
 
 
@@ -146,15 +147,17 @@ class MainTable:
         size = math.ceil(len(datasets) / sheets)
         parts = [datasets[start : start + size] for start in range(0, len(datasets), size)]
         least = sum(max(len(heading), 4) + 2 for heading in self.values)
-        width = max(map(len, self._any.index.get_level_values("method")))
-        width += max(sum(max(len(name) + 2, least) for name in part) for part in parts)
-        kind = "table" if width <= COLUMN_CHARACTERS else "table*"
+        names = max(map(len, self._any.index.get_level_values("method")))
+        values = max(sum(max(len(name) + 2, least) for name in part) for part in parts)
+        kind = "table" if names + values <= COLUMN_CHARACTERS else "table*"
+        room = max(PAGE_CHARACTERS - values, 16)
+        first = "l" if names <= room else f"p{{{EMS_A_CHARACTER * room:.0f}em}}"  # which wraps
         lines = [
             rf"\begin{{{kind}}}[t]",
             r"\centering\small\setlength{\tabcolsep}{4pt}",
             rf"\caption{{{_latex(self.caption)}}}",
-            rf"\label{{{self.label}}}",
-            "\n\\par\\medskip\n".join("\n".join(self._tabular(part)) for part in parts),
+            rf"\label{{{self.label}}}\smallskip",
+            "\n\\par\\medskip\n".join("\n".join(self._tabular(part, first)) for part in parts),
             rf"\end{{{kind}}}",
         ]
         return "\n".join(lines) + "\n"
@@ -175,9 +178,9 @@ class MainTable:
                     [(number(self.values[h].at[key, n]), self.best[h].at[key, n]) for h, n in places],
                 )
 
-    def _tabular(self, datasets: pd.Index) -> Iterator[str]:
+    def _tabular(self, datasets: pd.Index, first: str) -> Iterator[str]:
         span = len(self.values)
-        yield rf"\begin{{tabular}}{{l{'c' * span * len(datasets)}}}"
+        yield rf"\begin{{tabular}}{{{first}{'c' * span * len(datasets)}}}"
         yield r"\toprule"
         yield "".join(rf" & \multicolumn{{{span}}}{{c}}{{{latex_text(name)}}}" for name in datasets) + r" \\"
         yield "".join(rf"\cmidrule(lr){{{2 + span * i}-{1 + span * (i + 1)}}}" for i in range(len(datasets)))

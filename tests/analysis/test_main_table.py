@@ -71,16 +71,24 @@ def test_an_untimed_run_has_no_speed_up_columns(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
-@pytest.mark.parametrize("size", ["narrow", "hostile", "large"])
+@pytest.mark.parametrize("size", ["narrow", "hostile", "long", "large"])
 def test_the_table_compiles_within_the_margins_of_a_two_column_paper(two, tmp_path_factory, size):
     folder = two if size == "hostile" else tmp_path_factory.mktemp("run")
-    for index in range({"narrow": 2, "large": 6}.get(size, 0)):
+    for index in range({"narrow": 2, "long": 3, "large": 6}.get(size, 0)):
         facts = {"dataset": f"set{index}", "dataset_hash": str(index), "suffix": f"-{index}"}
         shapes = {"trees": ["dynamic"], "depths": range(1, 8)} if size == "large" and not index else {}
+        if size == "long":
+            shapes = {
+                "strategies": ["eagle3", "a_plug_in_with_a_long_name"],
+                "depths": [1, 2],
+                "verify": "typical",
+            }
+            shapes["trees"] = ["dynamic", "sparse"]
         synthetic.sweep(folder, prompts=2, tokens=4, **{"trees": ["dynamic"]} | shapes, **facts)
     publish(folder, report=False)
     latex = (folder / "tables/main.tex").read_text(encoding="utf-8")
-    assert latex.count("EAGLE-3") == latex.count(r"\begin{tabular}") == 1 + (size == "large")
+    assert latex.count(r"\begin{tabular}") == 1 + (size == "large")
+    assert latex.count("EAGLE-3") == {"large": 2, "long": 4}.get(size, 1)
     (folder / "paper.tex").write_text(
         r"\documentclass[twocolumn]{article}\usepackage{booktabs}"
         r"\begin{document}Text.\input{tables/main}\end{document}"
