@@ -1,5 +1,5 @@
 # @package _global_
-# Every strategy on three public workloads. It takes over an hour on two cores, so give an output_dir to resume in.
+# Five strategies on three public workloads. It is long on a CPU, so give an output_dir to resume in.
 dataset:
   limit: 12
   turns: 1
@@ -7,20 +7,20 @@ max_new_tokens: 48
 keep_text: false
 
 parts:
-  - [dataset=spec_bench, dataset.limit=48, draft_length=2]
-  - [dataset=spec_bench, dataset.limit=48, tree=dynamic, tree.nodes=7, draft_length=3]
-  - ["dataset=gsm8k,humaneval", "draft_length=1,2,4"]
+  - [dataset=spec_bench, dataset.limit=36, draft_length=2]
+  - [dataset=spec_bench, dataset.limit=36, tree=dynamic, tree.nodes=7, draft_length=3]
+  - ["dataset=gsm8k,humaneval", "draft_length=2,4"]
   # Prefill would be most of the larger model's time, so it gets fewer prompts.
   - [model=smollm2-1.7b, dataset=spec_bench, "strategy=draft,ngram", draft_length=3]
   - - model=smollm2-1.7b
     - dataset=spec_bench
     - strategy=draft
     - strategy.path=${model.path}
-    - strategy.quantize=int8
+    - strategy.quantize=int8,int4
     - draft_length=3
 
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      strategy: draft,ngram,medusa,eagle3
+      strategy: draft,ngram,suffix,medusa,eagle3

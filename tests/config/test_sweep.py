@@ -97,16 +97,25 @@ def test_every_presets_drafters_are_for_strategies_that_exist():
 def test_an_experiment_joins_its_parts_and_reads_a_copy_of_each_dataset():
     cells = drafted("+experiment=study copies.gsm8k=sums.jsonl copies.spec_bench=bench.jsonl")
     large = [cell for cell in cells if "1.7B" in cell.model.path]
-    assert (len(cells), len(large)) == (8 + 24 + 3, 3)
+    assert (len(cells), len(large)) == (10 + 20 + 4, 4)
     assert {(c.dataset.name, c.dataset.path, c.dataset.limit) for c in cells if c not in large} == {
-        ("spec_bench", "bench.jsonl", 48),
+        ("spec_bench", "bench.jsonl", 36),
         ("gsm8k", "sums.jsonl", 12),
         ("humaneval", None, 12),
     }
     selves = [cell.strategy.options["quantize"] for cell in large if cell.drafter_path == cell.model.path]
-    assert selves == ["int8"]
+    assert selves == ["int8", "int4"]
     assert {cell.dataset.limit for cell in drafted("+experiment=study dataset.limit=2")} == {2}
     assert drafted("dataset=gsm8k copies.gsm8k=a dataset.path=b")[0].dataset.path == "b"
+
+
+def test_the_studys_dflash_cells_have_the_settings_of_its_other_chains():
+    def settings(line):
+        chains = [c for c in drafted(line) if c.tree.name == "chain" and "360M" in c.model.path]
+        return {(c.dataset.name, c.dataset.limit, c.draft_length, c.max_new_tokens) for c in chains}
+
+    assert {cell.strategy.name for cell in drafted("+experiment=study_dflash")} == {"dflash"}
+    assert settings("+experiment=study_dflash") == settings("+experiment=study")
 
 
 @pytest.mark.parametrize(("name", "per_depth"), [("medusa63", [10, 28, 23, 2]), ("eagle25", [4, 8, 8, 3, 2])])
