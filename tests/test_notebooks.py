@@ -11,6 +11,7 @@ NOTEBOOKS = ROOT / "notebooks"
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
+@pytest.mark.slow
 def test_a_notebook_runs_and_shows_tables_and_plots(name, monkeypatch):
     monkeypatch.setenv("SPECSWEEP_MODEL", str(ROOT / "tests" / "fixtures" / "conformance" / "target"))
     monkeypatch.delenv("MPLBACKEND", raising=False)

@@ -84,6 +84,7 @@ def test_a_synthetic_drafter_has_a_cost_and_no_rate(here, tmp_path):
 @pytest.mark.parametrize(
     "model", ["synthetic-tiny", pytest.param("synthetic-tiny-hybrid", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_every_synthetic_drafter_loads_whole_and_is_timed_under_three_trees(here, tmp_path, model):
     found, ratios = bench(tmp_path, "--models", model, "--sections", "drafters")
     nodes = found[found["unit"] == "nodes/round"].set_index("case")["median"]

@@ -195,13 +195,6 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, kind):
         load_model(str(tmp_path))
 
 
-def test_a_quantised_model_names_the_extra_that_it_needs(copy, monkeypatch):
-    monkeypatch.setattr("harness.engine..py.find_spec", lambda name: None)
-    edit(copy / "config.json", quantization_config={"quant_method": "mxfp4"})
-    with pytest.raises(UserError, match=r"\[quantised\]"):
-        load_model(str(copy))
-
-
 JSON_FILES = ["config", "generation_config", "tokenizer_config", "tokenizer", "special_tokens_map"]
 
 

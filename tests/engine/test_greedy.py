@@ -216,6 +216,7 @@ def test_records_give_the_accepted_ranks(target, drafters):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_smollm2_360m():
     path = "HuggingFaceTB/SmolLM2-360M-Instruct"
     model = load_model(path, dtype="float32")

@@ -105,6 +105,7 @@ def test_ctrl_c_and_a_full_disk_leave_the_finished_cells(argv, out, monkeypatch,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, to spare each victim the imports")
+@pytest.mark.slow
 def test_a_sweep_killed_ten_times_ends_like_an_unbroken_one(tiny, tmp_path):
     line = "-m strategy=medusa tree=sparse tree.nodes=4,5,6 draft_length=2,3,4 sampling.temperature=3"
     command = [

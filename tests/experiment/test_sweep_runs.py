@@ -137,6 +137,7 @@ def test_a_users_block_drafter_needs_one_class_and_one_file(run, tmp_path, monke
     assert set(results.rounds.query("strategy == 'constant'")["drafted"]) == {4}
 
 
+@pytest.mark.slow
 def test_a_launcher_gives_the_same_cells_each_with_a_baseline_from_its_own_job(run, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     line = "strategy=medusa,eagle3 model.drafters.eagle3=null interleave=false"

@@ -143,6 +143,7 @@ def test_another_sweep_in_the_folder_does_not_show_the_plan(planned, tmp_path, u
     assert harness.run([*TINY, "dataset.limit=1", f"output_dir={out}"]).plan is None
 
 
+@pytest.mark.slow
 def test_all_four_are_planned_on_measured_costs_and_the_plan_resumes(tmp_path, undrawn, monkeypatch, capsys):
     line = "draft_length=2 plan.max_nodes=3 plan.batch_sizes=[2] plan.confirm=1 dataset.limit=2"
     first = plan(tmp_path, line).plan
@@ -173,6 +174,7 @@ def test_without_a_strategy_every_drafter_of_the_target_is_planned():
     assert strategies(f"model.path={quote(str(CONFORMANCE / 'mtp'))}") == {"mtp"}
 
 
+@pytest.mark.slow
 def test_a_block_drafter_is_recorded_at_each_depth(tmp_path, undrawn):
     (tmp_path / "costs.csv").write_text(SERVER.replace("eagle3", "dflash"))
     drafter = f"strategy=dflash strategy.path={quote(str(CONFORMANCE / 'dflash'))} runner=replay"
@@ -204,6 +206,7 @@ def test_the_other_strategies_go_from_a_plan_to_a_command(tmp_path, undrawn, cap
 
 
 @pytest.mark.parametrize("refuses", ["the system", "the allocator"])
+@pytest.mark.slow
 def test_a_batch_size_that_does_not_fit_costs_no_other(tmp_path, undrawn, monkeypatch, refuses):
     class Small(RoundTimer):
         notes = ("A capture failed.",)
@@ -234,6 +237,7 @@ def test_all_drafters_are_priced_against_one_plain_step(tmp_path, undrawn):
     assert len(plain) == 2 * len(set(plain)) > 0
 
 
+@pytest.mark.slow
 def test_damaged_ranks_and_costs_are_made_again_and_a_damaged_plan_is_refused(tmp_path, undrawn, caplog):
     line = (
         "strategy=ngram draft_length=2 plan.max_nodes=2 plan.confirm=0 plan.batch_sizes=[1] dataset.limit=2"
@@ -282,6 +286,7 @@ def plug_in(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_editing_what_a_plug_in_imports_records_and_times_it_again(plug_in, undrawn):
     before, after = (plug_in("edited", "replayable = True", longest) for longest in (1, 30))
     assert before.best.accepted_length > after.best.accepted_length
