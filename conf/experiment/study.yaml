@@ -7,8 +7,8 @@ max_new_tokens: 48
 keep_text: false
 
 parts:
-  - [dataset=spec_bench, dataset.limit=36, draft_length=2]
-  - [dataset=spec_bench, dataset.limit=36, tree=dynamic, tree.nodes=7, draft_length=3]
+  - [dataset=spec_bench, dataset.limit=24, draft_length=2]
+  - [dataset=spec_bench, dataset.limit=24, tree=dynamic, tree.nodes=7, draft_length=3]
   - ["dataset=gsm8k,humaneval", "draft_length=2,4"]
   # Prefill would be most of the larger model's time, so it gets fewer prompts.
   - [model=smollm2-1.7b, dataset=spec_bench, "strategy=draft,ngram", draft_length=3]
@@ -16,7 +16,7 @@ parts:
     - dataset=spec_bench
     - strategy=draft
     - strategy.path=${model.path}
-    - strategy.quantize=int8,int4
+    - strategy.quantize=int4
     - draft_length=3
 
 hydra:

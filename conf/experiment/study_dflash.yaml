@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 parts:
-  - [dataset=spec_bench, dataset.limit=36, draft_length=2]
+  - [dataset=spec_bench, dataset.limit=24, draft_length=2]
   - ["dataset=gsm8k,humaneval", "draft_length=2,4"]
 
 hydra:

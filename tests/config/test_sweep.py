@@ -97,14 +97,14 @@ def test_every_presets_drafters_are_for_strategies_that_exist():
 def test_an_experiment_joins_its_parts_and_reads_a_copy_of_each_dataset():
     cells = drafted("+experiment=study copies.gsm8k=sums.jsonl copies.spec_bench=bench.jsonl")
     large = [cell for cell in cells if "1.7B" in cell.model.path]
-    assert (len(cells), len(large)) == (10 + 20 + 4, 4)
+    assert (len(cells), len(large)) == (10 + 20 + 3, 3)
     assert {(c.dataset.name, c.dataset.path, c.dataset.limit) for c in cells if c not in large} == {
-        ("spec_bench", "bench.jsonl", 36),
+        ("spec_bench", "bench.jsonl", 24),
         ("gsm8k", "sums.jsonl", 12),
         ("humaneval", None, 12),
     }
     selves = [cell.strategy.options["quantize"] for cell in large if cell.drafter_path == cell.model.path]
-    assert selves == ["int8", "int4"]
+    assert selves == ["int4"]
     assert {cell.dataset.limit for cell in drafted("+experiment=study dataset.limit=2")} == {2}
     assert drafted("dataset=gsm8k copies.gsm8k=a dataset.path=b")[0].dataset.path == "b"
 
