@@ -18,7 +18,7 @@ from spec_kernels.cpu.launch import Task, arguments, claim
 from spec_kernels.cpu.operands import dense, require
 from spec_kernels.cpu.panels import allocate, narrowest, pack, to_words
 from spec_kernels.cpu.routes import ROUTES
-from spec_kernels.cpu.tile import LINE, WIDE, encode, prefetching, tile
+from spec_kernels.cpu.tile import LINE, WIDE, encode, most_wide_rows, prefetching, tile
 from spec_kernels.cpu.vectors import floats, load, rounded, scratch, store
 
 _ITEMS_PER_THREAD = 2  # few, because a stream of weights takes a while to reach full speed
@@ -31,7 +31,8 @@ def multiplier(form: str, route: str) -> Task:
     kind, lanes = FORMATS[form], ROUTES[route].lanes
     (lead, _), (wide_lead, _) = (prefetching(kind, ROUTES[route], strips) for strips in (2, WIDE))
     step_depth, input_bytes, spare = kind.depth, kind.input_bytes, kind.height * kind.input_bytes
-    max_rows, wide_rows, block_rows = kind.max_rows, kind.wide_rows, kind.block_tiles * kind.max_rows
+    max_rows, block_rows = kind.max_rows, kind.block_tiles * kind.max_rows
+    wide_rows = most_wide_rows(kind, ROUTES[route])
     cells = max(2 * max_rows, WIDE * wide_rows) * lanes
 
     def multiply(words: Any) -> None:

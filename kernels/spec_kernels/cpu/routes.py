@@ -109,6 +109,7 @@ class Route(NamedTuple):
     lead: int
     far_lead: int = 0  # into the second-level cache, for a tile that is busy with arithmetic; 0 for never
     narrow: tuple[str, ...] = ()  # its formats for weights and inputs that are both bfloat16, the best first
+    wide_rows: int = 0  # of float32 inputs in a wide tile, if more than the format's are faster
 
 
 _BF16 = "+avx512f +avx512vnni +avx512bf16"
@@ -116,7 +117,7 @@ ROUTES = {  # The fastest first. Leads were tuned on Emerald Rapids (amx), Zen 4
     "amx": Route(
         f"{_BF16} +amx-tile +amx-bf16", 16, VnniDots(), 1536, 8192, ("bfloat16_tiles", "bfloat16_pairs")
     ),
-    "avx512_bf16": Route(_BF16, 16, VnniDots(), 1536, narrow=("bfloat16_pairs",)),
+    "avx512_bf16": Route(_BF16, 16, VnniDots(), 1536, 16384, ("bfloat16_pairs",), wide_rows=5),
     "avx512_vnni": Route("+avx512f +avx512vnni", 16, VnniDots(), 1536),
     "avx512": Route("+avx512f", 16, Avx2Dots(), 1536),
     "avx_vnni": Route("+avxvnni", 8, VnniDots(), 3072),

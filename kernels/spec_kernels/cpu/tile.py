@@ -32,6 +32,12 @@ def prefetching(form: Float32, route: Route, strips: int) -> tuple[int, int]:
     return (route.far_lead // strips, 2) if busy and route.far_lead else (route.lead // strips, 1)
 
 
+def most_wide_rows(form: Float32, route: Route) -> int:
+    """The most rows in a tile of WIDE strips, which reads more streams of weights at once."""
+    float_inputs = form.input_bytes == 4 * form.depth
+    return max(form.wide_rows, route.wide_rows if float_inputs else 0)
+
+
 def emit_tile(
     builder: Any, form: Float32, route: Route, rows: int, strips: int, out: Any, values: list[Any]
 ) -> None:
@@ -71,7 +77,7 @@ def tile(_: Any, form: Any, route: Any, out: Any, shape: Any, addresses: Any, si
     For each line that it reads, it prefetches `pace` bytes further on from `ahead`, which may be any address.
     """
     chosen = FORMATS[form.literal_value], ROUTES[route.literal_value]
-    height, most = chosen[0].height, {2: chosen[0].max_rows, WIDE: chosen[0].wide_rows}
+    height, most = chosen[0].height, {2: chosen[0].max_rows, WIDE: most_wide_rows(*chosen)}
     tiles = [(rows + 1, strips) for strips in most for rows in range(most[strips] // height)]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
