@@ -57,7 +57,8 @@ def test_the_recipe_passes_an_unchanged_head_and_fails_a_damaged_one(tmp_path, u
     shutil.copytree(TINY / "eagle3", repository / "heads/eagle3")
     (repository / "gate/experiment").mkdir(parents=True)
     shutil.copy(TINY / "prompts.jsonl", repository / "gate")
-    (repository / "gate/requirements.txt").write_text(f"specsweep @ {url}\n")
+    # Not "specsweep @ URL", in which an older pip refuses a URL without a host.
+    (repository / "gate/requirements.txt").write_text(f"{url}\n")
     (repository / "gate/experiment/gate.yaml").write_text(
         re.sub(r"HuggingFaceTB/\S+", str(TINY / "target"), experiment)
     )
