@@ -64,6 +64,19 @@ def test_settings_are_ranked_apart(tmp_path):
     assert (tmp_path / "tables/main.tex").read_text(encoding="utf-8").count(r"\textbf") == 4
 
 
+def test_of_too_many_methods_one_that_ran_on_every_dataset_is_kept(tmp_path):
+    for dataset, lengths in {"a": range(1, 14), "bb": [1, 2]}.items():
+        run(tmp_path, dataset, {})
+        facts = {"dataset": dataset, "dataset_hash": dataset, "baseline": f"baseline-{len(dataset)}"}
+        for k in lengths:
+            store(tmp_path, f"ngram-{k}-{dataset}", [turn("a", [(k, k, k + 1)] * 3)], draft_length=k, **facts)
+    publish(tmp_path, report=False)
+    page = (tmp_path / "tables/main.md").read_text(encoding="utf-8")
+    (row,) = (line for line in page.splitlines() if line.startswith("| N-gram"))
+    assert "K=2 | **3.00**" in row
+    assert "setups that ran on the most datasets" in page
+
+
 def test_an_untimed_run_has_no_speed_up_columns(tmp_path):
     publish(store(tmp_path, "ngram", untimed([turn("a", [(4, 1, 2)] * 3)])), report=False)
     assert "| Method | Built-in: τ |" in (tmp_path / "tables/main.md").read_text(encoding="utf-8")
