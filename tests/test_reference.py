@@ -39,13 +39,13 @@ def study():
 
 
 def test_the_study_is_whole_and_holds_no_text(study):
-    assert len(study.summary) == 39
+    assert len(study.summary) == 37
     assert set(study.summary["lossless"]) == {"exact"}
     assert_holds_no_text(study)
 
 
 @pytest.mark.parametrize("page", ["README.md", "results/README.md"])
-@pytest.mark.parametrize("strategy", ["draft", "ngram", "medusa", "eagle3"])
+@pytest.mark.parametrize("strategy", ["draft", "ngram", "suffix", "medusa", "eagle3"])
 def test_the_headline_table_is_what_the_study_measured(study, page, strategy):
     cells = study.select(strategy=strategy, draft_length=2).summary.set_index("dataset")
     figures = [

@@ -4,6 +4,8 @@ model:
   revision: null
   trust_remote_code: false
   chat_template: null
+  adapter: null
+  quantize: null
 strategy:
   name: baseline
   _target_: null
@@ -15,7 +17,7 @@ dataset:
   subset: null
   split: train
   field: null
-  skip_invalid: false
+  skip_invalid: null
   spec_bench_groups: true
   categories: null
   limit: 12
@@ -25,6 +27,7 @@ dataset:
   template: null
   template_args: {}
   context_tokens: null
+  history: auto
 sampling:
   temperature: 0.0
   top_k: 0
@@ -41,3 +44,6 @@ backend: auto
 cuda_graphs: true
 interleave: false
 keep_text: false
+runner:
+  name: engine
+  _target_: harness.runners.engine.EngineRunner

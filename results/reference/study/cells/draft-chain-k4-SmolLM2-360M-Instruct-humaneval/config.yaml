@@ -4,6 +4,8 @@ model:
   revision: null
   trust_remote_code: false
   chat_template: null
+  adapter: null
+  quantize: null
 strategy:
   name: draft
   _target_: strategies.draft.DraftModel
@@ -20,7 +22,7 @@ dataset:
   subset: null
   split: test
   field: prompt
-  skip_invalid: false
+  skip_invalid: null
   spec_bench_groups: null
   categories: null
   limit: 12
@@ -30,6 +32,7 @@ dataset:
   template: null
   template_args: {}
   context_tokens: null
+  history: auto
 sampling:
   temperature: 0.0
   top_k: 0
@@ -46,3 +49,6 @@ backend: auto
 cuda_graphs: true
 interleave: true
 keep_text: false
+runner:
+  name: engine
+  _target_: harness.runners.engine.EngineRunner

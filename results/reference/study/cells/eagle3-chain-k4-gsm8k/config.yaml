@@ -4,6 +4,8 @@ model:
   revision: null
   trust_remote_code: false
   chat_template: null
+  adapter: null
+  quantize: null
 strategy:
   name: eagle3
   _target_: strategies.eagle3.Eagle3
@@ -21,7 +23,7 @@ dataset:
   subset: main
   split: test
   field: question
-  skip_invalid: false
+  skip_invalid: null
   spec_bench_groups: null
   categories: null
   limit: 12
@@ -31,6 +33,7 @@ dataset:
   template: null
   template_args: {}
   context_tokens: null
+  history: auto
 sampling:
   temperature: 0.0
   top_k: 0
@@ -47,3 +50,6 @@ backend: auto
 cuda_graphs: true
 interleave: true
 keep_text: false
+runner:
+  name: engine
+  _target_: harness.runners.engine.EngineRunner

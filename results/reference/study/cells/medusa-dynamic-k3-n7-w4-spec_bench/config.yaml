@@ -4,6 +4,8 @@ model:
   revision: null
   trust_remote_code: false
   chat_template: null
+  adapter: null
+  quantize: null
 strategy:
   name: medusa
   _target_: strategies.medusa.Medusa
@@ -20,16 +22,17 @@ dataset:
   subset: null
   split: train
   field: null
-  skip_invalid: false
+  skip_invalid: null
   spec_bench_groups: true
   categories: null
-  limit: 48
+  limit: 24
   turns: 1
   instruction: null
   system: null
   template: null
   template_args: {}
   context_tokens: null
+  history: auto
 sampling:
   temperature: 0.0
   top_k: 0
@@ -46,3 +49,6 @@ backend: auto
 cuda_graphs: true
 interleave: true
 keep_text: false
+runner:
+  name: engine
+  _target_: harness.runners.engine.EngineRunner

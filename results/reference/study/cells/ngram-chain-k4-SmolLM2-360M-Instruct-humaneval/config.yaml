@@ -4,6 +4,8 @@ model:
   revision: null
   trust_remote_code: false
   chat_template: null
+  adapter: null
+  quantize: null
 strategy:
   name: ngram
   _target_: strategies.ngram.NGram
@@ -19,7 +21,7 @@ dataset:
   subset: null
   split: test
   field: prompt
-  skip_invalid: false
+  skip_invalid: null
   spec_bench_groups: null
   categories: null
   limit: 12
@@ -29,6 +31,7 @@ dataset:
   template: null
   template_args: {}
   context_tokens: null
+  history: auto
 sampling:
   temperature: 0.0
   top_k: 0
@@ -45,3 +48,6 @@ backend: auto
 cuda_graphs: true
 interleave: true
 keep_text: false
+runner:
+  name: engine
+  _target_: harness.runners.engine.EngineRunner
