@@ -35,17 +35,17 @@ def test_a_shared_run_has_the_same_metrics_and_no_text(tmp_path):
 
 @pytest.fixture(scope="module")
 def study():
-    return harness.load(RESULTS / "reference/study")
+    return harness.load(RESULTS / "reference/study", RESULTS / "reference/study_dflash")
 
 
 def test_the_study_is_whole_and_holds_no_text(study):
-    assert len(study.summary) == 37
+    assert len(study.summary) == 45
     assert set(study.summary["lossless"]) == {"exact"}
     assert_holds_no_text(study)
 
 
 @pytest.mark.parametrize("page", ["README.md", "results/README.md"])
-@pytest.mark.parametrize("strategy", ["draft", "ngram", "suffix", "medusa", "eagle3"])
+@pytest.mark.parametrize("strategy", ["draft", "ngram", "suffix", "medusa", "eagle3", "dflash"])
 def test_the_headline_table_is_what_the_study_measured(study, page, strategy):
     cells = study.select(strategy=strategy, draft_length=2).summary.set_index("dataset")
     figures = [
