@@ -232,7 +232,7 @@ def _caption(cells: pd.DataFrame, speed: str | None, shared: str, thinned: bool)
         yield "Rows marked so were measured on recorded answers, not on the target's."
     yield "K is the draft length, and N the nodes in the tree."
     if thinned:
-        yield "Of its setups that ran on the most datasets, each strategy shows the best on these same prompts."
+        yield "Of its setups that ran on the most datasets, each strategy shows the best on these prompts."
     yield "Bold marks the best that is neither lossy nor faulty."
 
 
